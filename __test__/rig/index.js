@@ -1,0 +1,27 @@
+'use strict'
+
+// Real PM2 hosts on loopback, for the tests, the demo and the benchmark.
+
+const { fixtureApp } = require('./fixture-app.js')
+const { startHost } = require('./host.js')
+const { freePort, get } = require('./http.js')
+const { startLoad } = require('./load.js')
+const { tarball } = require('./package.js')
+const { isAlive, run } = require('./processes.js')
+const { createScope } = require('./scope.js')
+const { sleep, staysTrue, waitFor } = require('./wait.js')
+
+module.exports = {
+  createScope,
+  fixtureApp,
+  freePort,
+  get,
+  isAlive,
+  run,
+  sleep,
+  startHost,
+  startLoad,
+  staysTrue,
+  tarball,
+  waitFor,
+}

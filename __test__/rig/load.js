@@ -1,0 +1,61 @@
+'use strict'
+
+const http = require('node:http')
+const { assertLoopback, get } = require('./http.js')
+const { sleep } = require('./wait.js')
+
+// Keeps a client from spinning against a closed port.
+const PAUSE_AFTER_FAILURE_MS = 50
+
+/**
+ * Starts clients that each send one request after another. Anything but a complete 200 is a failure.
+ * @param {import('./scope.js').Scope} scope
+ * @param {object} options
+ * @param {string} options.url
+ * @param {number} [options.keepAlive] clients that reuse one connection
+ * @param {number} [options.oneShot] clients that connect anew for each request
+ * @param {number} [options.pauseMs] between one client's requests
+ * @param {number} [options.maxSeconds] the load ends by itself after this long
+ */
+function startLoad(scope, { url, keepAlive = 0, oneShot = 0, pauseMs = 0, maxSeconds = 120 }) {
+  assertLoopback(url)
+  let endsAt = Date.now() + maxSeconds * 1000
+
+  const load = {
+    succeeded: 0,
+    /** @type {Array<{ at: number, client: string, error: string }>} */
+    failures: [],
+    /** Lets the requests in flight finish, and gives the totals. */
+    async stop() {
+      endsAt = 0
+      await Promise.all(clients)
+      return { succeeded: load.succeeded, failures: load.failures }
+    },
+  }
+
+  /** @param {'keep-alive' | 'one-shot'} client */
+  async function runClient(client) {
+    const agent = new http.Agent({ keepAlive: client === 'keep-alive', maxSockets: 1 })
+    while (Date.now() < endsAt) {
+      try {
+        const { status } = await get(url, { agent })
+        if (status !== 200) throw new Error(`status ${status}`)
+        load.succeeded += 1
+        if (pauseMs > 0) await sleep(pauseMs)
+      } catch (error) {
+        load.failures.push({ at: Date.now(), client, error: String(error) })
+        await sleep(PAUSE_AFTER_FAILURE_MS)
+      }
+    }
+    agent.destroy()
+  }
+
+  const clients = [
+    ...Array.from({ length: keepAlive }, () => runClient('keep-alive')),
+    ...Array.from({ length: oneShot }, () => runClient('one-shot')),
+  ]
+  scope.after(load.stop)
+  return load
+}
+
+module.exports = { startLoad }

@@ -1,0 +1,46 @@
+'use strict'
+
+const { setTimeout: sleep } = require('node:timers/promises')
+
+/** @typedef {{ timeoutMs?: number, intervalMs?: number, explain?: () => string }} WaitOptions */
+
+/**
+ * Polls until `check` gives something truthy, and returns that. A throw counts as "not yet".
+ * @template T
+ * @param {string} what completes "timed out waiting for ..."
+ * @param {() => T | Promise<T>} check
+ * @param {WaitOptions} [options]
+ * @returns {Promise<NonNullable<Exclude<T, false>>>}
+ */
+async function waitFor(what, check, { timeoutMs = 60_000, intervalMs = 100, explain } = {}) {
+  const deadline = Date.now() + timeoutMs
+  for (;;) {
+    let lastError = ''
+    try {
+      const value = await check()
+      if (value) return /** @type {any} */ (value)
+    } catch (error) {
+      lastError = ` (${error})`
+    }
+    if (Date.now() > deadline) throw new Error(`timed out waiting for ${what}${lastError}\n${explain?.() ?? ''}`)
+    await sleep(intervalMs)
+  }
+}
+
+/**
+ * Throws unless `check` is truthy at every poll for the whole duration.
+ * @param {string} what
+ * @param {() => unknown} check
+ * @param {number} durationMs
+ */
+async function staysTrue(what, check, durationMs) {
+  const start = Date.now()
+  for (;;) {
+    const elapsedMs = Date.now() - start
+    if (!(await check())) throw new Error(`no longer true after ${elapsedMs} ms: ${what}`)
+    if (elapsedMs >= durationMs) return
+    await sleep(100)
+  }
+}
+
+module.exports = { sleep, staysTrue, waitFor }

@@ -1,0 +1,33 @@
+'use strict'
+
+const { Faults } = require('./faults.js')
+
+/**
+ * @typedef {{ action: string, caller?: string, params: Record<string, string>, at: number, error?: string }} Call
+ * @typedef {{ hook: string, instanceIds: string[], result?: string, at: number }} HookEvent
+ */
+
+/** What every stand-in cloud remembers for a test to inspect. */
+class Ledger {
+  /** @type {Call[]} every API call, refused ones too */
+  calls = []
+  /** @type {HookEvent[]} */
+  completions = []
+  /** @type {HookEvent[]} */
+  heartbeats = []
+  /** @type {HookEvent[]} actions that ran into their hook's timeout */
+  expirations = []
+  /** @type {Map<string, string>} the object store, by key */
+  claims = new Map()
+  faults = new Faults()
+
+  /**
+   * @param {string} action
+   * @param {{ id: string }} [instance] only this instance's calls
+   */
+  callsTo(action, instance) {
+    return this.calls.filter((call) => call.action === action && (!instance || call.caller === instance.id))
+  }
+}
+
+module.exports = { Ledger }
