@@ -1,0 +1,11 @@
+#!/bin/bash
+# The linker that build-glibc.sh gives rustc: zig's, which links against the glibc named in ZIG_TARGET.
+args=()
+for arg in "$@"; do
+  case $arg in
+    # These choose rustc's own lld, or are options that zig does not know.
+    -B* | -fuse-ld=* | -Wl,--fix-cortex-a53-843419) ;;
+    *) args+=("$arg") ;;
+  esac
+done
+exec "$ZIG_PYTHON" -m ziglang cc -target "$ZIG_TARGET" "${args[@]}"
