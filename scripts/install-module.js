@@ -2,10 +2,10 @@
 
 // The last step of `npm start`: installs PM2_LIFECYCLE_TARBALL into the user's PM2 and prints its status.
 
+const fs = require('node:fs')
+const os = require('node:os')
 const path = require('node:path')
 const { setTimeout: sleep } = require('node:timers/promises')
-const os = require('node:os')
-const fs = require('node:fs')
 const { name } = require('../package.json')
 const { ROOT, fail, run, succeeds } = require('./lib/run.js')
 
