@@ -1,0 +1,84 @@
+'use strict'
+
+const os = require('node:os')
+const path = require('node:path')
+const { parseArgs } = require('node:util')
+const { createScope } = require('../__test__/rig')
+const { measureCost } = require('./live/cost.js')
+const { measureLifecycle } = require('./live/lifecycle.js')
+const { measureReaction } = require('./live/reaction.js')
+const { measureSoak } = require('./live/soak.js')
+const { compareRules, measureReplaySpeed, showTrade } = require('./traces/compare.js')
+
+/**
+ * @typedef {object} Options
+ * @property {import('../__test__/rig/scope.js').Scope} scope ends whatever a part starts
+ * @property {string} [folder] of traces
+ * @property {string} [plot] the SVG file to write
+ * @property {number} cores
+ * @property {number} peakCores
+ * @property {boolean} quick
+ */
+
+const USAGE = `usage: npm run bench -- [FOLDER] [PART...] [--cores 16] [--peak-cores 10] [--plot FILE] [--quick]
+
+FOLDER holds traces (*.csv: a header, then one rate a second). Without one, traces are generated.
+With no PART, all but the soak run. --quick shortens the live parts, to try them out.
+
+  rules      our policy beside models of pm2-smartscale and Kubernetes' HPA; --plot draws them
+  trade      what the settings trade between workers and unserved demand
+  speed      how long a month of seconds takes to replay
+  reaction   from idle to a second worker, beside pm2-autoscale
+  cost       CPU and memory at 8 and 80 workers, beside pm2-autoscale
+  lifecycle  delays around a spot notice, a drain and a launch hook
+  soak       memory over ten minutes of fast polls and churn`
+
+/** @type {Record<string, (options: Options) => Promise<void>>} */
+const PARTS = {
+  rules: compareRules,
+  trade: showTrade,
+  speed: measureReplaySpeed,
+  reaction: measureReaction,
+  cost: measureCost,
+  lifecycle: measureLifecycle,
+  soak: measureSoak,
+}
+
+/** npm runs scripts in the checkout, wherever the command was typed. */
+const fromUser = (/** @type {string | undefined} */ file) => file && path.resolve(process.env.INIT_CWD ?? '.', file)
+
+async function main() {
+  const { values, positionals } = parseArgs({
+    allowPositionals: true,
+    options: {
+      cores: { type: 'string', default: '16' },
+      'peak-cores': { type: 'string', default: '10' },
+      plot: { type: 'string' },
+      quick: { type: 'boolean', default: false },
+      help: { type: 'boolean', short: 'h' },
+    },
+  })
+  if (values.help) return console.log(USAGE)
+  const named = positionals.filter((word) => word in PARTS)
+  const [folder, ...others] = positionals.filter((word) => !(word in PARTS))
+  if (others.length > 0) throw new Error(`one of ${[folder, ...others].join(', ')} is no part\n\n${USAGE}`)
+
+  const options = {
+    folder: fromUser(folder),
+    plot: fromUser(values.plot),
+    cores: Number(values.cores),
+    peakCores: Number(values['peak-cores']),
+    quick: Boolean(values.quick),
+  }
+  const memory = `${Math.round(os.totalmem() / 2 ** 30)} GB`
+  console.log(`${os.cpus().length} x ${os.cpus()[0].model}, ${memory}, ${os.type()}, Node ${process.version}`)
+  for (const part of named.length > 0 ? named : Object.keys(PARTS).filter((name) => name !== 'soak')) {
+    const scope = createScope()
+    await PARTS[part]({ ...options, scope }).finally(scope.close)
+  }
+}
+
+main().catch((error) => {
+  console.error(error.message)
+  process.exitCode = 1
+})

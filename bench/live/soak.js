@@ -1,0 +1,81 @@
+'use strict'
+
+const fs = require('node:fs')
+const path = require('node:path')
+const { fixtureApp, freePort, get, sleep, startHost } = require('../../__test__/rig')
+const { startAws } = require('../../__test__/stand-in/aws')
+const { printTable } = require('../report.js')
+const { footprint } = require('./usage.js')
+
+// Low thresholds and short pauses, so that a light load moves the workers in every round.
+const SETTINGS = {
+  poll_seconds: 0.1,
+  scale_cpu_threshold: 10,
+  release_cpu_threshold: 5,
+  max_workers: 3,
+  warmup_seconds: 1,
+  min_seconds_to_add_worker: 1,
+  min_seconds_to_release_worker: 2,
+}
+
+/**
+ * The sum of a metric over its labels.
+ * @param {string} metrics
+ * @param {string} name
+ */
+function total(metrics, name) {
+  const lines = metrics.split('\n').filter((line) => line.startsWith(`pm2_lifecycle_${name}`))
+  return lines.reduce((count, line) => count + Number(line.split(' ').pop()), 0)
+}
+
+/**
+ * One module lives through rounds of growth, shrinking, cloud faults, a drain and a return to service, while a
+ * claimed task runs every 2 s and its status and metrics are read.
+ * @param {import('../index.js').Options} options
+ */
+async function measureSoak({ scope, quick }) {
+  const cloud = await startAws(scope)
+  const instance = await cloud.addInstance()
+  const port = await freePort()
+  const settings = { ...SETTINGS, claim_store: cloud.claimStore, http_port: port, settle_seconds: 0 }
+  const host = await startHost(scope, { instance, settings })
+  const dutyFile = path.join(host.dir, 'duty')
+  const tasks = [{ name: 'tick', cron: '*/2 * * * * *', command: 'true' }]
+  await host.startApps([fixtureApp({ dutyFile }, { pmx: false, env: { pm2_lifecycle: { tasks } } })])
+  const { pid } = await host.status()
+  const readMetrics = async () => (await get(`http://127.0.0.1:${port}/metrics`)).body
+
+  /** @type {(duty: number, reached: (workers: number) => boolean) => Promise<unknown>} */
+  const loadUntil = async (duty, reached) => {
+    fs.writeFileSync(dutyFile, String(duty))
+    await host.waitForStatus(`the workers to follow a duty of ${duty}`, ({ apps }) => reached(apps[0].workers))
+  }
+
+  async function churn() {
+    await loadUntil(0.2, (workers) => workers > 1)
+    instance.revokeTokens()
+    cloud.faults.add('*', 'throttled', { times: 2 })
+    await loadUntil(0, (workers) => workers === 1)
+    instance.failMetadata('unavailable')
+    await sleep(1000)
+    instance.failMetadata(null)
+    await host.cli(['drain'])
+    await host.cli(['resume'])
+    await readMetrics()
+  }
+
+  const rows = []
+  const start = Date.now()
+  for (let minute = 1; minute <= (quick ? 1 : 10); minute += 1) {
+    while (Date.now() < start + minute * 60_000) await churn()
+    // A module that had restarted would show flat memory for the wrong reason.
+    if ((await host.modulePid()) !== pid) throw new Error(`the module restarted\n${host.log()}`)
+    const { privateMb, threads, openFiles } = footprint(pid)
+    const metrics = await readMetrics()
+    const counts = ['scaling_steps_total', 'drains_total', 'task_runs_total'].map((name) => total(metrics, name))
+    rows.push([minute, `${privateMb.toFixed(1)} MB`, threads, openFiles, ...counts])
+  }
+  printTable('Soak', ['Minute', 'Private memory', 'Threads', 'Open files', 'Steps', 'Drains', 'Task slots'], rows)
+}
+
+module.exports = { measureSoak }
