@@ -4,19 +4,12 @@
 
 const fs = require('node:fs')
 const http = require('node:http')
+const { behaviour, identity, record } = require('./fixture.js')
 
 const DUTY_PERIOD_MS = 100
 
-const behaviour = JSON.parse(process.env.FIXTURE_BEHAVIOUR ?? '{}')
-const { name, port, listenAfterMs = 0, crashAfterMs, stopMs, dutyFile, holdMb = 0 } = behaviour
+const { port, listenAfterMs = 0, crashAfterMs, stopMs, dutyFile, holdMb = 0 } = behaviour
 const { onStop = stopMs === undefined ? 'default' : 'close' } = behaviour
-const identity = { pid: process.pid, instance: Number(process.env.NODE_APP_INSTANCE) }
-
-/** @param {string} event */
-function record(event) {
-  const file = process.env.FIXTURE_EVENTS
-  if (file) fs.appendFileSync(file, `${JSON.stringify({ event, app: name, ...identity, at: Date.now() })}\n`)
-}
 
 /** @param {number} ms */
 function burn(ms) {

@@ -7,6 +7,14 @@ const { sleep } = require('./wait.js')
 // Keeps a client from spinning against a closed port.
 const PAUSE_AFTER_FAILURE_MS = 50
 
+/** @typedef {(url: string, keepAlive: boolean) => { get(): Promise<{ status?: number }>, close(): void }} OpenClient */
+
+/** @type {OpenClient} */
+function openHttpClient(url, keepAlive) {
+  const agent = new http.Agent({ keepAlive, maxSockets: 1 })
+  return { get: () => get(url, { agent }), close: () => agent.destroy() }
+}
+
 /**
  * Starts clients that each send one request after another. Anything but a complete 200 is a failure.
  * @param {import('./scope.js').Scope} scope
@@ -16,8 +24,9 @@ const PAUSE_AFTER_FAILURE_MS = 50
  * @param {number} [options.oneShot] clients that connect anew for each request
  * @param {number} [options.pauseMs] between one client's requests
  * @param {number} [options.maxSeconds] the load ends by itself after this long
+ * @param {OpenClient} [options.open] for a protocol other than plain HTTP/1.1
  */
-function startLoad(scope, { url, keepAlive = 0, oneShot = 0, pauseMs = 0, maxSeconds = 120 }) {
+function startLoad(scope, { url, keepAlive = 0, oneShot = 0, pauseMs = 0, maxSeconds = 120, open = openHttpClient }) {
   assertLoopback(url)
   let endsAt = Date.now() + maxSeconds * 1000
 
@@ -35,10 +44,10 @@ function startLoad(scope, { url, keepAlive = 0, oneShot = 0, pauseMs = 0, maxSec
 
   /** @param {'keep-alive' | 'one-shot'} client */
   async function runClient(client) {
-    const agent = new http.Agent({ keepAlive: client === 'keep-alive', maxSockets: 1 })
+    const connection = open(url, client === 'keep-alive')
     while (Date.now() < endsAt) {
       try {
-        const { status } = await get(url, { agent })
+        const { status } = await connection.get()
         if (status !== 200) throw new Error(`status ${status}`)
         load.succeeded += 1
         if (pauseMs > 0) await sleep(pauseMs)
@@ -47,7 +56,7 @@ function startLoad(scope, { url, keepAlive = 0, oneShot = 0, pauseMs = 0, maxSec
         await sleep(PAUSE_AFTER_FAILURE_MS)
       }
     }
-    agent.destroy()
+    connection.close()
   }
 
   const clients = [
