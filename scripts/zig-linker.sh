@@ -3,8 +3,8 @@
 args=()
 for arg in "$@"; do
   case $arg in
-    # These choose rustc's own lld, or are options that zig does not know.
-    -B* | -fuse-ld=* | -Wl,--fix-cortex-a53-843419) ;;
+    # These choose rustc's own lld, or are options that zig does not take.
+    -B* | -fuse-ld=* | -Wl,-O1 | -Wl,--fix-cortex-a53-843419) ;;
     *) args+=("$arg") ;;
   esac
 done
