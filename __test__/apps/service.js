@@ -10,6 +10,7 @@ const DUTY_PERIOD_MS = 100
 
 const { port, listenAfterMs = 0, crashAfterMs, stopMs, dutyFile, holdMb = 0 } = behaviour
 const { onStop = stopMs === undefined ? 'default' : 'close' } = behaviour
+const ownPort = behaviour.portPerInstance ? port + identity.instance : port
 
 /** @param {number} ms */
 function burn(ms) {
@@ -45,7 +46,7 @@ function handleStopSignal() {
 }
 
 if (onStop !== 'default') process.on('SIGINT', handleStopSignal).on('SIGTERM', handleStopSignal)
-if (port) setTimeout(() => server.listen(port, '127.0.0.1', () => record('listening')), listenAfterMs)
+if (port) setTimeout(() => server.listen(ownPort, '127.0.0.1', () => record('listening')), listenAfterMs)
 if (crashAfterMs !== undefined) setTimeout(() => process.exit(1), crashAfterMs)
 if (dutyFile) setInterval(() => burn(readDuty() * DUTY_PERIOD_MS), DUTY_PERIOD_MS)
 

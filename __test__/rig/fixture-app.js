@@ -7,6 +7,7 @@ const path = require('node:path')
  * @typedef {object} Behaviour
  * @property {string} [name]
  * @property {number} [port] without one it runs no server
+ * @property {boolean} [portPerInstance] each worker adds its instance number to the port
  * @property {number} [listenAfterMs]
  * @property {number} [crashAfterMs]
  * @property {'default' | 'close' | 'ignore'} [onStop] no handler, an orderly exit, or deaf to signals
