@@ -1,0 +1,170 @@
+//! Lifecycle actions. One covers every instance of a scaling activity, and its token has to be looked for.
+
+use serde::Deserialize;
+
+use super::Alibaba;
+use super::api::{ESS, PAGE_SIZE, parameters};
+use crate::cloud::{CloudError, Completion, Fault, Result};
+use crate::lifecycle::{Barrier, Hold, Hook, Peer, Verdict, batch_barrier};
+use crate::text::{counted, sha256_hex, word};
+use crate::time::{Time, seconds};
+
+/// For the whole wait, and shared by the batch.
+const MOST_HEARTBEATS: u32 = 20;
+
+#[derive(Clone)]
+pub struct Action {
+    pub activity: String,
+    token: String,
+    /// The other instances that it covers.
+    pub peers: Vec<String>,
+    /// On the early side: the API does not say when the wait began, nor what heartbeats others have sent.
+    expires: Time,
+    heartbeats_left: u32,
+    /// What our tag says, once it is written.
+    pub marked: Option<Verdict>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Activity {
+    scaling_activity_id: String,
+    start_time: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Pending {
+    lifecycle_hook_id: String,
+    lifecycle_action_token: String,
+    lifecycle_action_status: String,
+    instance_ids: Vec<String>,
+}
+
+impl Alibaba {
+    pub(super) async fn hold_action(&self, group: &str, hook: &Hook, needed_until: Time) -> Result<Hold> {
+        let action = self.action(group, hook).await?;
+        let now = Time::now();
+        let mut expires = action.expires;
+        let is_due = action.heartbeats_left > 0 && expires.since(now) < hook.timeout * 2 / 3;
+        if is_due && action.marked.is_none() && self.is_our_turn(&action).await? {
+            // Longer than the hook's own timeout only when the heartbeats left would not otherwise last.
+            let stretched = needed_until.since(now) * 2 / action.heartbeats_left;
+            let timeout = hook.timeout.max(stretched).as_secs().clamp(30, 21_600);
+            match self.send_heartbeat(&hook.id, &action.token, timeout).await {
+                Ok(()) => expires = now + seconds(timeout),
+                Err(error) if error.code.starts_with("LifecycleAction.") => {
+                    self.change_action(hook, |action| action.heartbeats_left = 0);
+                    return Ok(Hold::Until(expires));
+                }
+                Err(error) => return Err(error),
+            }
+            self.change_action(hook, |action| (action.expires, action.heartbeats_left) = (expires, action.heartbeats_left.saturating_sub(1)));
+        }
+        Ok(if action.peers.is_empty() && action.heartbeats_left > 0 { Hold::Extendable } else { Hold::Until(expires) })
+    }
+
+    pub(super) async fn complete_action(&self, group: &str, hook: &Hook, own: Verdict) -> Result<Completion> {
+        let action = self.action(group, hook).await?;
+        let mut verdict = own;
+        if !action.peers.is_empty() {
+            let left_alone = |error: CloudError| {
+                let shared = format!("the action is shared with {}", counted(action.peers.len(), "other instance"));
+                CloudError { message: format!("{shared} and is left to its timeout unless this works: {error}"), ..error }
+            };
+            if action.marked != Some(own) {
+                self.mark(&action, own).await.map_err(left_alone)?;
+                self.change_action(hook, |action| action.marked = Some(own));
+            }
+            match batch_barrier(own, &self.peers(&action).await.map_err(left_alone)?) {
+                Barrier::Complete(joint) => verdict = joint,
+                Barrier::WaitFor(silent) => {
+                    return Ok(Completion::Later(format!("waiting for {} of the shared action", counted(silent, "other instance"))));
+                }
+            }
+        }
+        self.send_completion(&hook.id, &action.token, verdict).await?;
+        self.actions.borrow_mut().remove(&hook.id);
+        Ok(Completion::Done(verdict))
+    }
+
+    /// The token of an action that has ended must not be used for the next one.
+    pub(super) fn forget_if_over<T>(&self, hook: &Hook, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| {
+            if error.fault == Fault::NoAction {
+                self.actions.borrow_mut().remove(&hook.id);
+            }
+        })
+    }
+
+    pub(super) async fn send_heartbeat(&self, hook_id: &str, token: &str, timeout: u64) -> Result<()> {
+        // This call alone begins its parameters in lower case.
+        let query = parameters([("lifecycleHookId", hook_id), ("lifecycleActionToken", token), ("heartbeatTimeout", &timeout.to_string())]);
+        self.api.call(ESS, "RecordLifecycleActionHeartbeat", query).await.map(drop)
+    }
+
+    pub(super) async fn send_completion(&self, hook_id: &str, token: &str, verdict: Verdict) -> Result<()> {
+        let result = word(verdict);
+        let query = parameters([
+            ("LifecycleHookId", hook_id),
+            ("LifecycleActionToken", token),
+            ("LifecycleActionResult", &result),
+            ("ClientToken", &sha256_hex(format!("{token}{result}"))),
+        ]);
+        self.api.call(ESS, "CompleteLifecycleAction", query).await.map(drop)
+    }
+
+    /// The batch shares its heartbeats, so only the lowest id that is not yet done sends them.
+    async fn is_our_turn(&self, action: &Action) -> Result<bool> {
+        if action.peers.is_empty() {
+            return Ok(true);
+        }
+        let (own, states) = (self.api.instance_id().await?, self.peers(action).await?);
+        Ok(action.peers.iter().zip(states).all(|(id, state)| state != Peer::Silent || *id > own))
+    }
+
+    fn change_action(&self, hook: &Hook, change: impl FnOnce(&mut Action)) {
+        self.actions.borrow_mut().get_mut(&hook.id).map(change);
+    }
+
+    async fn action(&self, group: &str, hook: &Hook) -> Result<Action> {
+        if let Some(known) = self.actions.borrow().get(&hook.id) {
+            return Ok(known.clone());
+        }
+        if hook.id.is_empty() {
+            return Err(CloudError::new(Fault::Other, format!("the id of hook {:?} is unknown, since the hooks cannot be read", hook.name)));
+        }
+        let own = self.api.instance_id().await?;
+        for activity in self.running_activities(group).await? {
+            let ours = |action: &Pending| {
+                action.lifecycle_hook_id == hook.id && action.lifecycle_action_status == "Pending" && action.instance_ids.contains(&own)
+            };
+            let Some(found) = self.pending_actions(&activity.scaling_activity_id).await?.into_iter().find(ours) else { continue };
+            let action = Action {
+                expires: activity.start_time.as_deref().and_then(Time::parse).unwrap_or_else(Time::now) + hook.timeout,
+                activity: activity.scaling_activity_id,
+                token: found.lifecycle_action_token,
+                peers: found.instance_ids.into_iter().filter(|id| *id != own).collect(),
+                heartbeats_left: MOST_HEARTBEATS,
+                marked: None,
+            };
+            return Ok(self.actions.borrow_mut().entry(hook.id.clone()).or_insert(action).clone());
+        }
+        Err(CloudError::new(Fault::NoAction, format!("no pending action of hook {:?} lists this instance", hook.name)))
+    }
+
+    async fn running_activities(&self, group: &str) -> Result<Vec<Activity>> {
+        let filter = parameters([("ScalingGroupId", group), ("StatusCode", "InProgress")]);
+        self.api.numbered_pages("DescribeScalingActivities", "/ScalingActivities", filter).await
+    }
+
+    async fn pending_actions(&self, activity: &str) -> Result<Vec<Pending>> {
+        let filter = parameters([("ScalingActivityId", activity), ("LifecycleActionStatus", "Pending"), ("MaxResults", &PAGE_SIZE.to_string())]);
+        self.api.token_pages(ESS, "DescribeLifecycleActions", "/LifecycleActions", filter).await
+    }
+
+    /// The two lists that finding a token needs.
+    pub(super) async fn probe_lists(&self, group: &str, activity: &str) -> [Result<()>; 2] {
+        [self.running_activities(group).await.map(drop), self.pending_actions(activity).await.map(drop)]
+    }
+}

@@ -1,0 +1,48 @@
+//! Signs API requests with ACS3-HMAC-SHA256.
+
+use std::collections::BTreeMap;
+
+use hmac::{Hmac, KeyInit, Mac};
+use percent_encoding::utf8_percent_encode;
+use sha2::Sha256;
+
+use crate::text::{RESERVED, sha256_hex};
+
+const ALGORITHM: &str = "ACS3-HMAC-SHA256";
+
+/// Sorted bytewise by name, as the signature needs. Header names are in lower case.
+pub type Pairs = BTreeMap<String, String>;
+
+/// Sent exactly as it is signed.
+pub fn canonical_query(query: &Pairs) -> String {
+    let encoded = |text| utf8_percent_encode(text, RESERVED);
+    query.iter().map(|(name, value)| format!("{}={}", encoded(name), encoded(value))).collect::<Vec<_>>().join("&")
+}
+
+/// The `Authorization` header for a request to `/` that signs all of `headers`.
+pub fn authorization(method: &str, query: &Pairs, headers: &Pairs, body: &str, key_id: &str, secret: &str) -> String {
+    let header_lines: String = headers.iter().map(|(name, value)| format!("{name}:{}\n", value.trim())).collect();
+    let header_names = headers.keys().map(String::as_str).collect::<Vec<_>>().join(";");
+    let request = [method, "/", &canonical_query(query), &header_lines, &header_names, &sha256_hex(body)].join("\n");
+
+    let mut mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length");
+    mac.update(format!("{ALGORITHM}\n{}", sha256_hex(request)).as_bytes());
+    let signature = hex::encode(mac.finalize().into_bytes());
+    format!("{ALGORITHM} Credential={key_id},SignedHeaders={header_names},Signature={signature}")
+}
+
+#[test]
+fn every_signature_made_by_alibabas_own_sdk_is_reproduced() {
+    let file: serde_json::Value = serde_json::from_str(include_str!("signing-vectors.json")).unwrap();
+    let pairs = |value: &serde_json::Value| serde_json::from_value::<Pairs>(value.clone()).unwrap();
+    let vectors = file["vectors"].as_array().unwrap();
+    assert_eq!(vectors.len(), 9);
+    for vector in vectors {
+        let input = |name: &str| vector["inputs"][name].as_str().unwrap();
+        for expected in [&vector["captured"], &vector["minimal"]] {
+            let (query, headers) = (pairs(&vector["inputs"]["query"]), pairs(&expected["signed_headers"]));
+            let signed = authorization(input("method"), &query, &headers, input("body"), input("access_key_id"), input("access_key_secret"));
+            assert_eq!(signed, expected["authorization"], "{}", vector["name"]);
+        }
+    }
+}

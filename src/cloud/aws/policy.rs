@@ -1,0 +1,67 @@
+//! The IAM permissions that the module needs: as a policy, and tried one by one.
+
+use async_trait::async_trait;
+use serde_json::{Value, json};
+
+use super::Aws;
+use crate::cloud::{CloudError, Hooks, PROBE_INSTANCE, PROBE_NAME, Permissions, Provider, uses_hooks, variable};
+use crate::lifecycle::{Balancing, Hook, Transition, Verdict};
+use crate::settings::{Settings, is_off};
+use crate::time::Time;
+
+pub fn policy(settings: &Settings, group: Option<&str>) -> Value {
+    let allow = |id: &str, actions: &[&str], resource: &str| json!({ "Sid": id, "Effect": "Allow", "Action": actions, "Resource": resource });
+    let mut statements = vec![
+        allow(
+            "ReadGroup",
+            &[
+                "autoscaling:DescribeAutoScalingInstances",
+                "autoscaling:DescribeAutoScalingGroups",
+                "autoscaling:DescribeLifecycleHooks",
+                "elasticloadbalancing:DescribeTargetGroupAttributes",
+            ],
+            "*",
+        ),
+        allow(
+            "TurnTrafficAway",
+            &["elasticloadbalancing:DeregisterTargets", "elasticloadbalancing:RegisterTargets"],
+            "arn:*:elasticloadbalancing:*:*:targetgroup/*",
+        ),
+    ];
+    let named = &settings.host.beanstalk_environment;
+    let on_beanstalk = !is_off(named)
+        && (!named.is_empty() || variable("AWS_ENV_NAME").is_some() || group.is_some_and(|name| name.starts_with("awseb-")));
+    if uses_hooks(settings) {
+        // Beanstalk replaces its groups.
+        let group = group.filter(|_| !on_beanstalk).unwrap_or("*");
+        let actions = ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat"];
+        statements.push(allow("ResolveHooks", &actions, &format!("arn:*:autoscaling:*:*:autoScalingGroup:*:autoScalingGroupName/{group}")));
+    }
+    if on_beanstalk {
+        let resource = format!("arn:*:elasticbeanstalk:*:*:environment/*/{}", if named.is_empty() { "*" } else { named });
+        statements.push(allow("ReadEnvironment", &["elasticbeanstalk:DescribeEnvironmentResources"], &resource));
+    }
+    if let Some(store) = settings.host.claim_store.as_ref().filter(|store| store.provider == Provider::Aws) {
+        statements.push(allow("ClaimSlots", &["s3:PutObject", "s3:GetObject"], &format!("arn:*:s3:::{}/{}*", store.bucket, store.prefix)));
+    }
+    json!({ "Version": "2012-10-17", "Statement": statements })
+}
+
+#[async_trait(?Send)]
+impl Permissions for Aws {
+    async fn probe_changes(&self, group: &str, has_hooks: bool, balancing: &Balancing) -> Vec<CloudError> {
+        let mut failures = Vec::new();
+        if has_hooks {
+            let hook = Hook::named(PROBE_NAME, Transition::Terminate);
+            failures.extend(self.heartbeat(group, &hook, Time::now()).await.err());
+            failures.extend(self.complete(group, &hook, Verdict::Continue).await.err());
+        }
+        for target_group in &balancing.target_groups {
+            failures.extend(self.deregistration_delay(target_group).await.err());
+            for registered in [false, true] {
+                failures.extend(self.change_target(target_group, PROBE_INSTANCE, registered).await.err());
+            }
+        }
+        failures
+    }
+}

@@ -1,0 +1,167 @@
+//! An instance metadata service. AWS and Alibaba speak the same token protocol under different header names.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use reqwest::{Method, StatusCode};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::sync::OnceCell;
+use url::Url;
+
+use super::http::fetch;
+use super::{CloudError, Fault, Identity, Proxy, Result, http_client, is_plain_name};
+use crate::text::excerpt;
+use crate::time::{Time, seconds};
+
+const TIMEOUT: Duration = seconds(2);
+const TOKEN_LIFE: Duration = seconds(21_600);
+/// How long to go without a token, once tokenless reads are known to work, before asking for one again.
+const TOKENLESS_SPELL: Duration = seconds(60);
+
+#[derive(Clone)]
+struct Session {
+    token: Option<String>,
+    until: Time,
+}
+
+pub struct Metadata {
+    base: Url,
+    /// The name of the token header; the one for its lifetime adds `-ttl-seconds`.
+    token_header: &'static str,
+    session: Mutex<Option<Session>>,
+    identity: OnceCell<Identity>,
+}
+
+/// A role's temporary keys. Holds secrets, hence no `Debug`.
+#[derive(Clone, Deserialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct RoleKeys {
+    pub access_key_id: String,
+    #[serde(alias = "AccessKeySecret")]
+    pub secret_access_key: String,
+    #[serde(alias = "SecurityToken")]
+    pub token: Option<String>,
+    pub expiration: Option<Time>,
+}
+
+impl Metadata {
+    pub fn new(base: Url, token_header: &'static str) -> Self {
+        Metadata { base, token_header, session: Mutex::new(None), identity: OnceCell::new() }
+    }
+
+    pub async fn identity(&self) -> Result<Identity> {
+        const PATH: &str = "dynamic/instance-identity/document";
+        let read = || async {
+            let identity: Identity = self.json(PATH).await?.ok_or_else(|| self.failed(PATH, "HTTP 404"))?;
+            let is_plain = is_plain_name(&identity.instance_id) && is_plain_name(&identity.region);
+            if is_plain { Ok(identity) } else { Err(self.failed(PATH, "it names no instance or region")) }
+        };
+        self.identity.get_or_try_init(read).await.cloned()
+    }
+
+    /// `directory` lists the instance's role; `role` names it instead.
+    pub async fn role_keys(&self, directory: &str, role: Option<String>) -> Result<RoleKeys> {
+        let no_role = || CloudError::new(Fault::Credentials, "no credentials: the instance has no role; attach one with the policy from pm2-lifecycle iam-policy".into());
+        let role = match role {
+            Some(role) => role,
+            None => self.text(directory).await?.and_then(|list| list.lines().next().map(str::to_owned)).ok_or_else(no_role)?,
+        };
+        let path = format!("{directory}{role}");
+        let body = self.text(&path).await?.ok_or_else(no_role)?;
+        serde_json::from_str(&body).map_err(|_| self.failed(&path, "the answer holds no keys"))
+    }
+
+    pub async fn json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let Some(body) = self.text(path).await? else { return Ok(None) };
+        serde_json::from_str(&body).map(Some).map_err(|_| self.unexpected(path, &body))
+    }
+
+    /// An item under `/latest/`; `None` when it is absent.
+    pub async fn text(&self, path: &str) -> Result<Option<String>> {
+        let cached = self.session.lock().unwrap().clone().filter(|session| Time::now() < session.until);
+        if let Some(session) = cached {
+            let reply = self.get(path, session.token.as_deref()).await?;
+            if reply.status() != StatusCode::UNAUTHORIZED {
+                return self.body_of(path, reply);
+            }
+        }
+        *self.session.lock().unwrap() = None;
+
+        // From a container beyond the hop limit the token never arrives, but tokenless reads may work.
+        let token = self.new_token().await;
+        let reply = self.get(path, token.as_deref().ok()).await?;
+        if let (Err(cause), StatusCode::UNAUTHORIZED) = (&token, reply.status()) {
+            return Err(self.failed(path, &format!("a token is required and none was given ({cause})")));
+        }
+        let body = self.body_of(path, reply)?;
+        let life = if token.is_ok() { TOKEN_LIFE / 2 } else { TOKENLESS_SPELL };
+        *self.session.lock().unwrap() = Some(Session { token: token.ok(), until: Time::now() + life });
+        Ok(body)
+    }
+
+    pub fn unexpected(&self, path: &str, body: &str) -> CloudError {
+        self.failed(path, &format!("unexpected answer {:?}", excerpt(body, 60)))
+    }
+
+    fn body_of(&self, path: &str, reply: ::http::Response<String>) -> Result<Option<String>> {
+        match reply.status() {
+            StatusCode::OK if reply.body().starts_with('<') => Err(self.failed(path, "the answer is HTML, so something else is at that address")),
+            StatusCode::OK => Ok(Some(reply.into_body())),
+            StatusCode::NOT_FOUND => Ok(None),
+            status => Err(self.failed(path, &format!("HTTP {status}"))),
+        }
+    }
+
+    async fn new_token(&self) -> std::result::Result<String, String> {
+        let lifetime = (format!("{}-ttl-seconds", self.token_header), TOKEN_LIFE.as_secs().to_string());
+        let reply = self.send(Method::PUT, "api/token", Some(lifetime)).await?;
+        let is_token = |body: &str| !body.is_empty() && body.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'<');
+        match reply.status() {
+            StatusCode::OK if is_token(reply.body()) => Ok(reply.into_body()),
+            StatusCode::OK => Err("the answer is not a token".into()),
+            status => Err(format!("HTTP {status}")),
+        }
+    }
+
+    async fn get(&self, path: &str, token: Option<&str>) -> Result<::http::Response<String>> {
+        let header = token.map(|token| (self.token_header.to_owned(), token.to_owned()));
+        self.send(Method::GET, path, header).await.map_err(|cause| self.failed(path, &cause))
+    }
+
+    async fn send(&self, method: Method, path: &str, header: Option<(String, String)>) -> std::result::Result<::http::Response<String>, String> {
+        let url = format!("{}/latest/{path}", self.base.as_str().trim_end_matches('/'));
+        let request = http_client(Proxy::Never, &self.base)?.request(method, url).timeout(TIMEOUT);
+        fetch(header.into_iter().fold(request, |request, (name, value)| request.header(name, value))).await
+    }
+
+    fn failed(&self, path: &str, cause: &str) -> CloudError {
+        let address = self.base.origin().ascii_serialization();
+        CloudError::new(Fault::Unreachable, format!("could not read {path} from the metadata service at {address}: {cause}"))
+    }
+}
+
+/// Keeps keys until shortly before they expire, or until an API refuses them.
+#[derive(Default)]
+pub struct KeyCache(Mutex<Option<(RoleKeys, Time)>>);
+
+impl KeyCache {
+    pub async fn get(&self, renew: impl Future<Output = Result<RoleKeys>>) -> Result<RoleKeys> {
+        let (now, cached) = (Time::now(), self.0.lock().unwrap().clone());
+        if let Some((keys, _)) = cached.clone().filter(|(_, renew_at)| now < *renew_at) {
+            return Ok(keys);
+        }
+        // Keys that still work outlast a metadata service that is down.
+        let unexpired = cached.map(|(keys, _)| keys).filter(|keys| keys.expiration.is_none_or(|end| now < end));
+        let keys = renew.await.or_else(|error| unexpired.ok_or(error))?;
+        let left = keys.expiration.map_or(Duration::MAX, |end| end.since(now));
+        *self.0.lock().unwrap() = Some((keys.clone(), now + (left / 2).min(seconds(3600))));
+        Ok(keys)
+    }
+
+    pub fn forget_if_refused(&self, error: &CloudError) {
+        if error.fault == Fault::Credentials {
+            *self.0.lock().unwrap() = None;
+        }
+    }
+}

@@ -1,0 +1,49 @@
+//! Where things are inside a PM2 home.
+
+use std::env;
+use std::path::PathBuf;
+
+pub const MODULE_NAME: &str = "pm2-lifecycle-rs";
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+#[derive(Clone, Debug)]
+pub struct Home(pub PathBuf);
+
+impl Home {
+    pub fn from_environment() -> Self {
+        let named = env::var_os("PM2_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+        Home(named.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".pm2")))
+    }
+
+    pub fn daemon_socket(&self) -> PathBuf {
+        env::var_os("PM2_DAEMON_RPC_PORT").map_or_else(|| self.0.join("rpc.sock"), PathBuf::from)
+    }
+
+    pub fn settings_file(&self) -> PathBuf {
+        self.0.join("module_conf.json")
+    }
+
+    pub fn reload_lock(&self) -> PathBuf {
+        self.0.join("reload.lock")
+    }
+
+    pub fn saved_apps(&self) -> PathBuf {
+        self.0.join("dump.pm2")
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.0.join(MODULE_NAME)
+    }
+
+    pub fn agent_socket(&self) -> PathBuf {
+        self.state().join("agent.sock")
+    }
+
+    pub fn runs(&self) -> PathBuf {
+        self.state().join("runs")
+    }
+
+    pub fn logs(&self) -> PathBuf {
+        self.state().join("logs")
+    }
+}

@@ -1,0 +1,33 @@
+//! What the operating system says about this host and its processes.
+
+mod connections;
+mod firmware;
+mod processes;
+mod resources;
+
+use std::path::{Path, PathBuf};
+
+pub use connections::inbound_connections;
+pub use firmware::firmware_cloud;
+pub use processes::{ProcessId, ProcessTable, Sampler, Usage};
+pub use resources::{Memory, cpus, memory};
+
+/// Where `/sys`, `/etc` and the cgroup files are read from. A container can mount its host's elsewhere.
+pub fn root() -> PathBuf {
+    std::env::var_os("PM2_LIFECYCLE_HOST_ROOT").map_or_else(|| "/".into(), PathBuf::from)
+}
+
+fn read_trimmed(path: &Path) -> Option<String> {
+    std::fs::read_to_string(path).ok().map(|text| text.trim().to_owned())
+}
+
+#[cfg(test)]
+fn fixture(files: &[(&str, &str)]) -> tempfile::TempDir {
+    let root = tempfile::tempdir().unwrap();
+    for (path, text) in files {
+        let path = root.path().join(path);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, text).unwrap();
+    }
+    root
+}

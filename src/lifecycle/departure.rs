@@ -1,0 +1,108 @@
+//! Follows a scale-in or a move into the warm pool, from its first sign until the instance is back.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Cause, Facts, Stage, Target, Transition};
+use crate::time::{Time, seconds};
+
+const DEFAULT_DEREGISTRATION_DELAY: Duration = seconds(300);
+/// After this long, an API that keeps saying "in service" outweighs the metadata.
+const CONTRADICTION: Duration = seconds(60);
+/// What a drain gets for its waits when the instance could go at any moment.
+const SHORTEST_WAITS: Duration = seconds(5);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Departure {
+    pub cause: Cause,
+    since: Time,
+    /// Whether the metadata has shown it.
+    announced: bool,
+    /// False while the load balancer may still send requests.
+    pub must_drain: bool,
+    /// Set when no hook is known to hold the instance.
+    pub deadline: Option<Time>,
+}
+
+impl Departure {
+    pub fn into_warm_pool(now: Time) -> Self {
+        Departure { cause: Cause::WarmPool, since: now, announced: false, must_drain: true, deadline: None }
+    }
+
+    /// `served` is whether the instance has ever been in service.
+    pub fn follow(current: Option<Self>, facts: &Facts, served: bool, now: Time) -> Option<Self> {
+        let by_target = target_signal(facts, served);
+        let signal = stage_signal(facts, served).or(by_target);
+        let mut departure = match (current, signal) {
+            (Some(departure), None) if departure.is_undone(facts) => return None,
+            (Some(departure), _) => Departure { cause: signal.unwrap_or(departure.cause), ..departure },
+            (None, signal) => Departure { cause: signal?, since: now, announced: false, must_drain: false, deadline: None },
+        };
+        departure.announced |= by_target.is_some();
+        if !departure.must_drain {
+            departure.time_the_drain(facts, now);
+        }
+        Some(departure)
+    }
+
+    pub fn is_signalled(facts: &Facts, served: bool) -> bool {
+        stage_signal(facts, served).or(target_signal(facts, served)).is_some()
+    }
+
+    fn time_the_drain(&mut self, facts: &Facts, now: Time) {
+        let read_since = facts.stage.is_some_and(|reading| reading.at >= self.since);
+        let hooked = facts.hooks.iter().flatten().any(|hook| hook.transition == Transition::Terminate);
+        match facts.current_stage() {
+            Some(Stage::LeaveWait | Stage::Left | Stage::WarmWait | Stage::Warm) => self.must_drain = true,
+            Some(Stage::Outside) if read_since && self.announced => self.must_drain = true,
+            Some(Stage::Leaving | Stage::Warming) if hooked => {}
+            Some(Stage::Leaving | Stage::Warming) | None => {
+                // No wait state will come, or we would not see it: stop just before the balancer has finished.
+                let delay = facts.balancing.as_ref().and_then(|balancing| balancing.delay);
+                let end = self.since + delay.unwrap_or(DEFAULT_DEREGISTRATION_DELAY);
+                if now + facts.stop_budget >= end {
+                    self.must_drain = true;
+                    self.deadline = (!hooked).then(|| end.max(now + facts.stop_budget + SHORTEST_WAITS));
+                }
+            }
+            Some(_) => {}
+        }
+    }
+
+    fn is_undone(&self, facts: &Facts) -> bool {
+        let target_is_back = matches!(facts.target(), Some(Target::InService | Target::Standby));
+        match facts.stage.filter(|_| facts.api_answers) {
+            // One answer could be a stale one, so it needs the metadata or a second answer behind it.
+            Some(reading) => is_staying(reading.value) && reading.at >= self.since && (target_is_back || reading.at > reading.since),
+            None => self.announced && target_is_back,
+        }
+    }
+}
+
+fn is_staying(stage: Stage) -> bool {
+    matches!(stage, Stage::Launching | Stage::LaunchWait | Stage::InService | Stage::Standby)
+}
+
+fn stage_signal(facts: &Facts, served: bool) -> Option<Cause> {
+    match facts.current_stage()? {
+        Stage::Leaving | Stage::LeaveWait | Stage::Left => Some(Cause::ScaleIn),
+        Stage::Warm if facts.target() != Some(Target::InService) => Some(Cause::WarmPool),
+        Stage::Warming | Stage::WarmWait if served => Some(Cause::WarmPool),
+        _ => None,
+    }
+}
+
+fn target_signal(facts: &Facts, served: bool) -> Option<Cause> {
+    let target = facts.target?;
+    let stage = facts.stage.filter(|stage| is_staying(stage.value));
+    if stage.is_some_and(|stage| stage.at.since(stage.since.max(target.since)) >= CONTRADICTION) {
+        return None;
+    }
+    let out_of_the_pool = matches!(facts.last_stage(), Some(Stage::Launching | Stage::LaunchWait));
+    match target.value {
+        Target::Terminated => Some(Cause::ScaleIn),
+        Target::WarmPool if served && !out_of_the_pool => Some(Cause::WarmPool),
+        _ => None,
+    }
+}

@@ -1,0 +1,45 @@
+//! Follows a spot notice from first sight until the instance has outlived it.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Interruption, Seen};
+use crate::time::{Time, seconds};
+
+/// A notice's time is approximate, so one that is still posted counts for this long after it.
+const STALE_AFTER: Duration = seconds(120);
+const SHORTEST_WARNING: Duration = seconds(5);
+
+pub fn is_stale(notice: &Interruption, now: Time) -> bool {
+    now.since(notice.at) > STALE_AFTER
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Spot {
+    /// Fixed at first sight: a notice's time may move on with every read.
+    pub deadline: Option<Time>,
+    pub hibernates: bool,
+    /// The time of the notice last seen.
+    seen: String,
+    /// The time of the notice that was outlived, which never drains again.
+    outlived: Option<String>,
+}
+
+impl Spot {
+    pub fn follow(&mut self, seen: &Seen<Interruption>, now: Time) {
+        let notice = seen.present().filter(|notice| self.outlived.as_ref() != Some(&notice.at_text));
+        if let Some(notice) = notice.filter(|notice| !is_stale(notice, now)) {
+            self.seen.clone_from(&notice.at_text);
+            if self.deadline.is_none() {
+                self.deadline = Some(notice.at.clamp(now + SHORTEST_WARNING, now + notice.longest_warning));
+                self.hibernates = notice.action == "hibernate";
+            }
+        }
+        let patience = if *seen == Seen::Absent { Duration::ZERO } else { STALE_AFTER };
+        if self.deadline.is_some_and(|deadline| now > deadline + patience) {
+            self.deadline = None;
+            self.outlived = Some(self.seen.clone());
+        }
+    }
+}

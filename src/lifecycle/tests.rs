@@ -1,0 +1,137 @@
+//! Short stories about the machine, on a hand-advanced clock.
+
+use super::*;
+use crate::time::{Time, seconds};
+
+pub fn rules() -> Rules {
+    Rules {
+        launch_hook: HookSetting::Auto,
+        terminate_hook: HookSetting::Auto,
+        ready_timeout: seconds(900),
+        failure_result: FailureResult::HookDefault,
+        drain_timeout: seconds(300),
+        drain_on_rebalance: false,
+    }
+}
+
+pub fn notice(at: Time) -> Interruption {
+    Interruption { action: "terminate".into(), at, at_text: at.to_string(), longest_warning: seconds(120) }
+}
+
+struct Story {
+    machine: Machine,
+    facts: Facts,
+    now: Time,
+}
+
+impl Story {
+    fn in_service() -> Self {
+        let hooks = vec![Hook::named("pm2-in", Transition::Launch), Hook::named("pm2-out", Transition::Terminate)];
+        let facts = Facts { hooks: Some(hooks), stop_budget: seconds(10), ..Facts::default() };
+        let mut story = Story { machine: Machine::default(), facts, now: Time(1_000_000) };
+        story.target(Target::InService).stage(Stage::InService).after(1);
+        story
+    }
+
+    fn target(&mut self, target: Target) -> &mut Self {
+        self.facts.target = Some(Reading::after(self.facts.target, target, self.now));
+        self
+    }
+
+    fn stage(&mut self, stage: Stage) -> &mut Self {
+        self.facts.stage = Some(Reading::after(self.facts.stage, stage, self.now));
+        self.facts.api_answers = true;
+        self
+    }
+
+    fn after(&mut self, pause: u64) -> Vec<HookCall> {
+        self.now = self.now + seconds(pause);
+        self.machine.step(&self.facts, &rules(), self.now)
+    }
+
+    fn phase_after(&mut self, pause: u64) -> Phase {
+        self.after(pause);
+        self.machine.phase(&self.facts)
+    }
+
+    fn time_left(&self) -> u64 {
+        self.machine.drain().unwrap().deadline().since(self.now).as_secs()
+    }
+}
+
+#[test]
+fn apps_serve_until_the_wait_state() {
+    let mut story = Story::in_service();
+    assert_eq!(story.target(Target::Terminated).stage(Stage::Leaving).phase_after(0), Phase::Leaving);
+    assert_eq!(story.phase_after(1000), Phase::Leaving);
+    assert_eq!(story.stage(Stage::LeaveWait).phase_after(0), Phase::Draining);
+}
+
+#[test]
+fn without_the_api_the_drain_ends_with_the_deregistration_delay() {
+    let mut story = Story::in_service();
+    story.facts.api_answers = false;
+    assert_eq!(story.target(Target::Terminated).phase_after(0), Phase::Leaving);
+    assert_eq!(story.phase_after(289), Phase::Leaving);
+    assert_eq!(story.phase_after(1), Phase::Draining);
+}
+
+#[test]
+fn one_stale_answer_does_not_undo_a_drain_but_two_do() {
+    let mut story = Story::in_service();
+    story.facts.target = None;
+    story.stage(Stage::LeaveWait).after(0);
+    assert_eq!(story.stage(Stage::InService).phase_after(2), Phase::Draining);
+    assert_eq!(story.stage(Stage::InService).phase_after(2), Phase::InService);
+}
+
+#[test]
+fn a_notice_fixes_its_deadline_once_and_never_drains_after_being_outlived() {
+    let mut story = Story::in_service();
+    story.facts.interruption = Seen::Present(notice(story.now + seconds(900)));
+    story.after(0);
+    story.after(20);
+    assert_eq!(story.time_left(), 100);
+    assert_eq!(story.phase_after(221), Phase::InService);
+    assert_eq!(story.phase_after(1), Phase::InService);
+}
+
+#[test]
+fn a_stale_notice_drains_nothing() {
+    let mut story = Story::in_service();
+    story.facts.interruption = Seen::Present(notice(story.now - seconds(600)));
+    assert_eq!(story.phase_after(0), Phase::InService);
+}
+
+#[test]
+fn a_task_extends_a_held_drain_but_not_past_a_notice() {
+    let mut story = Story::in_service();
+    story.facts.tasks_end = Some(story.now + seconds(1000));
+    story.stage(Stage::LeaveWait).after(0);
+    assert_eq!(story.time_left(), 1010);
+    story.facts.interruption = Seen::Present(notice(story.now + seconds(60)));
+    story.after(0);
+    assert_eq!(story.time_left(), 60);
+}
+
+#[test]
+fn refused_completions_are_retried_but_not_for_ever() {
+    let mut story = Story::in_service();
+    story.stage(Stage::LeaveWait).after(0);
+    story.machine.drain_finished(story.now);
+    let mut attempts = 0;
+    for _ in 0..100 {
+        for call in story.after(30) {
+            attempts += u32::from(call.request == Request::Complete(Verdict::Continue));
+            story.machine.answered(&call, Answer::NoAction, story.now);
+        }
+    }
+    assert_eq!(attempts, 20);
+}
+
+#[test]
+fn a_launch_that_times_out_gets_the_hooks_own_default() {
+    let mut story = Story::in_service();
+    assert!(matches!(story.stage(Stage::LaunchWait).after(0)[0].request, Request::Heartbeat(_)));
+    assert_eq!(story.after(900)[0].request, Request::Complete(Verdict::Abandon));
+}

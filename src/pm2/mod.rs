@@ -1,0 +1,8 @@
+//! The PM2 daemon's socket protocol, and typed calls over it.
+
+mod client;
+mod frame;
+mod listing;
+
+pub use client::{Pm2, Pm2Error};
+pub use listing::{App, Launch, Worker, WorkerState};

@@ -1,0 +1,176 @@
+//! The `pm2_autoscale` and `pm2_lifecycle` blocks of an app's environment.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use url::Url;
+
+use super::block::{Block, Entries, Mistake, block, read_entries};
+use super::values::*;
+use super::{ScalingRules, Settings};
+use crate::tasks::{RunOn, Schedule};
+use crate::text::excerpt;
+
+const MOST_TASKS: usize = 100;
+const LONGEST_TASK_NAME: usize = 200;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum DrainMode {
+    Normal,
+    /// Stops at the first sign of leaving.
+    Early,
+    Never,
+}
+
+block! {
+    Lifecycle {
+        ready_url: Option<Url> = "", probe_address;
+        drain: DrainMode = "normal",
+            |text| one_of(text, &[("normal", DrainMode::Normal), ("early", DrainMode::Early), ("never", DrainMode::Never)]);
+        /// Lower tiers stop first; one tier stops in parallel.
+        drain_order: i32 = "0", order;
+    }
+}
+
+block! {
+    TaskKeys {
+        name: String = "", verbatim;
+        cron: String = "", text;
+        timezone: String = "UTC", text;
+        command: String = "", verbatim;
+        run_on: RunOn = "leader", |text| one_of(text, &[("leader", RunOn::Leader), ("every_instance", RunOn::EveryInstance)]);
+        timeout_seconds: Duration = "3600", period;
+        /// How late a missed slot may still run.
+        catch_up_seconds: Duration = "300", pause;
+    }
+}
+
+#[derive(Clone)]
+pub struct Task {
+    pub keys: TaskKeys,
+    pub schedule: Schedule,
+}
+
+#[derive(Clone)]
+pub struct AppSettings {
+    pub is_enabled: bool,
+    /// The host's rules with this app's overrides.
+    pub scaling: ScalingRules,
+    /// The bad value that holds this app's scaling.
+    pub scaling_fault: Option<String>,
+    pub lifecycle: Lifecycle,
+    /// The tasks that can run; the others are in `mistakes`.
+    pub tasks: Vec<Task>,
+    pub mistakes: Vec<Mistake>,
+}
+
+impl AppSettings {
+    pub fn parse(app: &str, autoscale: &Value, lifecycle: &Value, settings: &Settings) -> Self {
+        let mut parsed = AppSettings {
+            is_enabled: true,
+            scaling: settings.scaling.clone(),
+            scaling_fault: None,
+            lifecycle: Lifecycle::default(),
+            tasks: Vec::new(),
+            mistakes: Vec::new(),
+        };
+        parsed.read_autoscale(app, autoscale, settings);
+        parsed.read_lifecycle(app, lifecycle);
+        parsed
+    }
+
+    fn read_autoscale(&mut self, app: &str, block: &Value, settings: &Settings) {
+        let place = format!("app {app:?}: pm2_autoscale.");
+        let entries = self.entries(app, "pm2_autoscale", block);
+        let mut overridden = Vec::new();
+        let known = [ScalingRules::DEFAULTS, &[("is_enabled", "true")]];
+        let mistakes = read_entries(&entries, &place, &known, |key, text| {
+            overridden.push(key.to_owned());
+            match key {
+                "is_enabled" => Some(switch(text).map(|enabled| self.is_enabled = enabled)),
+                _ => self.scaling.set(key, text),
+            }
+        });
+        self.mistakes.extend(mistakes);
+
+        // The app's own ceiling, under either name, wins over the host's.
+        let overrides = |key: &str| overridden.iter().any(|own| own == key);
+        if overrides("max_instances") && !overrides("max_workers") {
+            self.scaling.max_workers = Ceiling::Default;
+        }
+        if let Some(contradiction) = self.scaling.contradiction() {
+            self.mistakes.push(Mistake::new("min_workers", format!("app {app:?}: {contradiction}")));
+        }
+
+        let inherited = ScalingRules::DEFAULTS.iter().map(|(key, _)| *key).filter(|key| !overrides(key));
+        let host_fault = inherited.chain(["scaling", "ignore_apps"]).find_map(|key| settings.bad_value(key));
+        let fault = self.mistakes.iter().find(|mistake| mistake.is_bad_value()).or(host_fault);
+        self.scaling_fault = settings.damage.clone().or(fault.map(|mistake| mistake.message.clone()));
+    }
+
+    fn read_lifecycle(&mut self, app: &str, block: &Value) {
+        let place = format!("app {app:?}: pm2_lifecycle.");
+        let entries = self.entries(app, "pm2_lifecycle", block);
+        let mut tasks = Vec::new();
+        let known = [Lifecycle::DEFAULTS, &[("tasks", "")]];
+        let mistakes = read_entries(&entries, &place, &known, |key, text| match key {
+            "tasks" => Some(task_list(text).map(|list| tasks = list)),
+            _ => self.lifecycle.set(key, text),
+        });
+        self.mistakes.extend(mistakes);
+        for (index, entries) in tasks.iter().enumerate() {
+            self.read_task(app, index, entries);
+        }
+    }
+
+    fn read_task(&mut self, app: &str, index: usize, entries: &Entries) {
+        let name = entries.iter().find(|(key, _)| keyword(key) == "name").and_then(|(_, name)| name.as_str());
+        let label = name.map_or_else(|| format!("number {}", index + 1), |name| format!("{:?}", excerpt(name, 60)));
+        let place = format!("app {app:?}, task {label}: ");
+        let mut keys = TaskKeys::default();
+        let mistakes = read_entries(entries, &place, &[TaskKeys::DEFAULTS], |key, text| keys.set(key, text));
+        let held = mistakes.iter().any(Mistake::is_bad_value);
+        self.mistakes.extend(mistakes);
+
+        let required = [("name", &keys.name), ("cron", &keys.cron), ("command", &keys.command)];
+        let schedule = if let Some((key, _)) = required.iter().find(|(_, value)| value.is_empty()) {
+            Err(format!("{key} is missing"))
+        } else if keys.name.chars().count() > LONGEST_TASK_NAME {
+            Err(format!("name must have at most {LONGEST_TASK_NAME} characters"))
+        } else if self.tasks.iter().any(|task| task.keys.name == keys.name) {
+            Err("an earlier task of this app has the same name".into())
+        } else {
+            Schedule::parse(&keys.cron, &keys.timezone)
+        };
+        match schedule {
+            Ok(_) if held => {}
+            Ok(schedule) => self.tasks.push(Task { keys, schedule }),
+            Err(cause) => self.mistakes.push(Mistake::new("tasks", format!("{place}{cause}"))),
+        }
+    }
+
+    /// PM2 keeps a block as JSON text under `env`, and as an object under `env_production`.
+    fn entries(&mut self, app: &str, name: &str, block: &Value) -> Entries {
+        let parsed = match block {
+            Value::String(json) if json.trim().is_empty() => Ok(Value::Null),
+            Value::String(json) => serde_json::from_str(json),
+            other => Ok(other.clone()),
+        };
+        let cause = match parsed {
+            Ok(Value::Object(entries)) => return entries,
+            Ok(Value::Null) => return Entries::new(),
+            Ok(_) => String::new(),
+            Err(error) => format!(" (not valid JSON: {error})"),
+        };
+        self.mistakes.push(Mistake::new(name, format!("app {app:?}: {name} must be an object of settings{cause}")));
+        Entries::new()
+    }
+}
+
+fn task_list(json: &str) -> Parsed<Vec<Entries>> {
+    let list: Result<Vec<Entries>, _> = serde_json::from_str(json);
+    list.or_else(|_| serde_json::from_str(json).map(|only| vec![only]))
+        .ok()
+        .filter(|tasks| tasks.len() <= MOST_TASKS)
+        .ok_or_else(|| format!("must be a list of at most {MOST_TASKS} objects, each with name, cron and command"))
+}

@@ -1,0 +1,190 @@
+//! Every setting: its name, type, default and meaning.
+
+mod app;
+mod block;
+#[cfg(test)]
+mod tests;
+mod values;
+
+use std::net::IpAddr;
+use std::time::Duration;
+use std::{fs, io};
+
+use serde_json::Value;
+use url::Url;
+
+pub use app::{AppSettings, DrainMode, Task};
+use block::{Block, block, read_entries};
+pub use block::{Entries, Mistake};
+use values::*;
+pub use values::{Ceiling, Provider, ScalingMode, StoreAddress, is_off, keyword};
+
+use crate::home::{Home, MODULE_NAME};
+use crate::lifecycle::{FailureResult, HookSetting};
+
+block! {
+    /// The scaling keys, which an app's `pm2_autoscale` block may override.
+    ScalingRules {
+        /// Grow when the mean CPU of the app's workers is at or above this; 100 is one core.
+        scale_cpu_threshold: f64 = "70", percent;
+        /// Shrink only when that mean is below this.
+        release_cpu_threshold: f64 = "30", percent;
+        min_workers: usize = "1", count;
+        max_workers: Ceiling = "-1", ceiling;
+        /// pm2-smartscale's other name for the ceiling; it applies when `max_workers` is -1.
+        max_instances: Ceiling = "-1", ceiling;
+        /// Least time between two growth steps.
+        min_seconds_to_add_worker: Duration = "30", pause;
+        /// Least time from any step to a shrink.
+        min_seconds_to_release_worker: Duration = "180", pause;
+        /// Most workers added or removed in one step; 0 is no limit.
+        max_step: usize = "0", count;
+        /// A worker's CPU counts only after this long.
+        warmup_seconds: Duration = "10", pause;
+    }
+}
+
+block! {
+    /// The keys that apply to the whole host.
+    HostSettings {
+        /// Never scaled, but still drained.
+        ignore_apps: Vec<String> = "", names;
+        debug: bool = "false", switch;
+        scaling: ScalingMode = "on", scaling_mode;
+        /// `None` asks the firmware.
+        cloud: Option<Provider> = "auto", provider;
+        metadata_url: Option<Url> = "", web_address;
+        /// One address for every API and the claim store.
+        api_url: Option<Url> = "", web_address;
+        poll_seconds: Duration = "1", period;
+        /// Alibaba's state poll.
+        api_poll_seconds: Duration = "10", period;
+        launch_hook: HookSetting = "auto", hooks;
+        terminate_hook: HookSetting = "auto", hooks;
+        /// Apps that must exist before the instance counts as ready.
+        required_apps: Vec<String> = "", names;
+        ready_timeout_seconds: Duration = "900", period;
+        launch_failure_result: FailureResult = "", failure_result;
+        /// Bound on a drain that has no earlier deadline.
+        drain_timeout_seconds: Duration = "300", period;
+        /// How long to keep serving after traffic is turned away; `None` depends on how it was.
+        settle_seconds: Option<Duration> = "auto", pause_or_auto;
+        /// Whether rebalance advice drains.
+        on_rebalance: bool = "notify", |text| one_of(text, &[("notify", false), ("drain", true)]);
+        before_drain_command: String = "", text;
+        after_drain_command: String = "", text;
+        beanstalk_environment: String = "", text;
+        claim_store: Option<StoreAddress> = "", store_address;
+        /// Wait per rank before a follower tries an unclaimed slot.
+        takeover_seconds: Duration = "15", pause;
+        http_port: Option<u16> = "off", port;
+        http_host: IpAddr = "127.0.0.1", listen_address;
+        webhook_url: Option<Url> = "", web_address;
+    }
+}
+
+impl ScalingRules {
+    pub fn floor(&self) -> usize {
+        self.min_workers.max(1)
+    }
+
+    pub fn ceiling_setting(&self) -> Ceiling {
+        if self.max_workers == Ceiling::Default { self.max_instances } else { self.max_workers }
+    }
+
+    pub fn ceiling(&self, cpus: usize) -> usize {
+        match self.ceiling_setting() {
+            Ceiling::Default => cpus.saturating_sub(1).max(self.floor()),
+            Ceiling::AllCpus => cpus.max(self.floor()),
+            Ceiling::Workers(workers) => workers,
+        }
+    }
+
+    fn contradiction(&self) -> Option<String> {
+        let Ceiling::Workers(ceiling) = self.ceiling_setting() else { return None };
+        (self.min_workers > ceiling)
+            .then(|| format!("min_workers = {}: must not exceed max_workers ({ceiling})", self.min_workers))
+    }
+}
+
+/// What `pm2 set` stored. A key with a bad value keeps its default and is listed in `mistakes`.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub host: HostSettings,
+    pub scaling: ScalingRules,
+    pub mistakes: Vec<Mistake>,
+    /// Why the stored settings cannot be trusted. Scaling and tasks are held meanwhile.
+    pub damage: Option<String>,
+}
+
+impl Settings {
+    pub fn parse(entries: &Entries) -> Self {
+        let mut settings = Settings::default();
+        let Settings { host, scaling, .. } = &mut settings;
+        let known = [ScalingRules::DEFAULTS, HostSettings::DEFAULTS];
+        settings.mistakes = read_entries(entries, "", &known, |key, text| scaling.set(key, text).or_else(|| host.set(key, text)));
+
+        // The default would be a guess about somebody's hook.
+        if settings.is_bad("launch_hook") {
+            settings.host.launch_hook = HookSetting::Off;
+        }
+        if settings.is_bad("terminate_hook") {
+            settings.host.terminate_hook = HookSetting::Off;
+        }
+        if settings.is_bad("launch_failure_result") {
+            settings.host.launch_failure_result = FailureResult::Withhold;
+        }
+        settings
+    }
+
+    /// Reads the block that PM2 `handed` to the module, or else the one in the PM2 home. `overrides` win over both.
+    pub fn load(home: &Home, handed: Option<&str>, overrides: &Entries) -> Self {
+        let stored = stored_entries(home);
+        let handed = handed.and_then(|json| serde_json::from_str::<Entries>(json).ok()).filter(|block| !block.is_empty());
+        let nothing_known = handed.is_none() && stored.is_err();
+        let damage = stored.as_ref().err().cloned();
+
+        let mut entries = handed.or(stored.ok()).unwrap_or_default();
+        entries.retain(|key, _| !overrides.contains_key(&keyword(key)));
+        entries.extend(overrides.clone());
+        let mut settings = Settings { damage, ..Settings::parse(&entries) };
+        if nothing_known && !overrides.contains_key("cloud") {
+            settings.mistakes.push(Mistake::new("cloud", "cloud is unknown while the settings file is damaged".into()));
+        }
+        settings
+    }
+
+    pub fn bad_value(&self, key: &str) -> Option<&Mistake> {
+        self.mistakes.iter().find(|mistake| mistake.key == key && mistake.is_bad_value())
+    }
+
+    pub fn is_bad(&self, key: &str) -> bool {
+        self.bad_value(key).is_some()
+    }
+}
+
+/// One module's block in PM2's settings file.
+pub fn module_entries(home: &Home, module: &str) -> Result<Entries, String> {
+    let path = home.settings_file();
+    let damaged = |cause: String| {
+        format!("the settings file {} is damaged or unreadable ({cause}); repair it, then run: pm2 restart {MODULE_NAME}", path.display())
+    };
+    let bytes = match fs::read(&path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Entries::new()),
+        other => other.map_err(|error| damaged(error.to_string()))?,
+    };
+    let file: Value = serde_json::from_slice(&bytes).map_err(|error| damaged(error.to_string()))?;
+    Ok(file.get(module).and_then(Value::as_object).cloned().unwrap_or_default())
+}
+
+fn stored_entries(home: &Home) -> Result<Entries, String> {
+    // PM2 rewrites the file in place, so one bad read may only have caught it halfway.
+    module_entries(home, MODULE_NAME).or_else(|_| {
+        std::thread::sleep(crate::time::millis(200));
+        module_entries(home, MODULE_NAME)
+    })
+}
+
+pub fn is_known_key(key: &str) -> bool {
+    ScalingRules::DEFAULTS.iter().chain(HostSettings::DEFAULTS).any(|(known, _)| *known == key)
+}

@@ -1,0 +1,246 @@
+//! Reads single values as people type them. An error is the rule that the text broke.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use url::Url;
+
+use crate::lifecycle::{FailureResult, HookSetting, Verdict};
+
+pub type Parsed<T> = Result<T, String>;
+
+const MOST_WORKERS: f64 = 1024.0;
+const MOST_SECONDS: f64 = 604_800.0;
+
+/// Drops the spaces around a value, and the quotes that `pm2 multiset` leaves on it.
+pub fn unquoted(text: &str) -> &str {
+    let text = text.trim();
+    let inside = |quote| text.strip_prefix(quote)?.strip_suffix(quote).filter(|inner| !inner.contains(quote));
+    inside('"').or_else(|| inside('\'')).map_or(text, str::trim)
+}
+
+/// A key or a keyword, whatever its letter case and separator.
+pub fn keyword(text: &str) -> String {
+    unquoted(text).to_lowercase().replace(['-', ' '], "_")
+}
+
+pub fn text(text: &str) -> Parsed<String> {
+    Ok(unquoted(text).to_owned())
+}
+
+/// For text in which quotes mean something.
+pub fn verbatim(text: &str) -> Parsed<String> {
+    Ok(text.trim().to_owned())
+}
+
+pub fn one_of<T: Clone>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
+    let typed = keyword(text);
+    choices.iter().find(|(name, _)| *name == typed).map(|(_, value)| value.clone()).ok_or_else(|| {
+        format!("must be one of {}", choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "))
+    })
+}
+
+pub fn switch(text: &str) -> Parsed<bool> {
+    match keyword(text).as_str() {
+        "true" | "yes" | "y" | "on" | "1" | "enabled" => Ok(true),
+        "false" | "no" | "n" | "off" | "0" | "disabled" => Ok(false),
+        _ => Err("must be true or false".into()),
+    }
+}
+
+pub fn is_off(text: &str) -> bool {
+    switch(text) == Ok(false) || keyword(text) == "none"
+}
+
+fn number(text: &str, least: f64, most: f64) -> Option<f64> {
+    unquoted(text).parse().ok().filter(|value| (least..=most).contains(value))
+}
+
+fn whole(text: &str, least: f64, most: f64) -> Parsed<f64> {
+    number(text, least, most)
+        .filter(|value| value.fract() == 0.0)
+        .ok_or_else(|| format!("must be a whole number from {least} to {most}"))
+}
+
+pub fn percent(text: &str) -> Parsed<f64> {
+    number(unquoted(text).trim_end_matches('%'), 0.0, 10_000.0)
+        .ok_or_else(|| "must be a percentage of one core from 0 to 10000, such as 70".into())
+}
+
+pub fn count(text: &str) -> Parsed<usize> {
+    whole(text, 0.0, MOST_WORKERS).map(|value| value as usize)
+}
+
+pub fn order(text: &str) -> Parsed<i32> {
+    whole(text, -1e6, 1e6).map(|value| value as i32)
+}
+
+fn duration(text: &str, least: f64) -> Parsed<Duration> {
+    let typed = unquoted(text).to_lowercase();
+    let digits = typed.trim_end_matches(char::is_alphabetic);
+    let unit = match &typed[digits.len()..] {
+        "" | "s" | "sec" | "secs" | "second" | "seconds" => 1.0,
+        "m" | "min" | "mins" | "minute" | "minutes" => 60.0,
+        "h" | "hour" | "hours" => 3600.0,
+        _ => f64::NAN,
+    };
+    number(digits, least / unit, MOST_SECONDS / unit)
+        .map(|value| Duration::from_secs_f64(value.abs() * unit))
+        .ok_or_else(|| format!("must be a number of seconds from {least} to {MOST_SECONDS}"))
+}
+
+pub fn pause(text: &str) -> Parsed<Duration> {
+    duration(text, 0.0)
+}
+
+pub fn period(text: &str) -> Parsed<Duration> {
+    duration(text, 0.1)
+}
+
+pub fn pause_or_auto(text: &str) -> Parsed<Option<Duration>> {
+    if keyword(text) == "auto" { Ok(None) } else { pause(text).map(Some).map_err(|rule| rule + ", or auto") }
+}
+
+pub fn names(text: &str) -> Parsed<Vec<String>> {
+    let text = unquoted(text);
+    let text = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
+    Ok(text.split([',', ';', '\n']).map(unquoted).filter(|name| !name.is_empty()).map(str::to_owned).collect())
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ceiling {
+    /// One less than the CPUs.
+    Default,
+    AllCpus,
+    Workers(usize),
+}
+
+pub fn ceiling(text: &str) -> Parsed<Ceiling> {
+    if keyword(text) == "max" {
+        return Ok(Ceiling::AllCpus);
+    }
+    Ok(match whole(text, -1.0, MOST_WORKERS).map_err(|rule| rule + ", or max")? as i64 {
+        -1 => Ceiling::Default,
+        0 => Ceiling::AllCpus,
+        workers => Ceiling::Workers(workers as usize),
+    })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ScalingMode {
+    On,
+    Observe,
+    Off,
+}
+
+pub fn scaling_mode(text: &str) -> Parsed<ScalingMode> {
+    match switch(text) {
+        Ok(true) => Ok(ScalingMode::On),
+        Ok(false) => Ok(ScalingMode::Off),
+        Err(_) => one_of(text, &[("on", ScalingMode::On), ("observe", ScalingMode::Observe), ("off", ScalingMode::Off)]),
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Provider {
+    Aws,
+    Alibaba,
+    None,
+}
+
+/// `None` is `auto`.
+pub fn provider(text: &str) -> Parsed<Option<Provider>> {
+    let name = match keyword(text).as_str() {
+        "aliyun" | "alicloud" | "alibaba_cloud" => "alibaba",
+        _ if is_off(text) => "none",
+        _ => text,
+    };
+    let [aws, alibaba, none] = [Provider::Aws, Provider::Alibaba, Provider::None].map(Some);
+    one_of(name, &[("auto", None), ("aws", aws), ("alibaba", alibaba), ("none", none)])
+}
+
+fn address(text: &str, schemes: &[&str], rule: &str) -> Parsed<Option<Url>> {
+    let text = unquoted(text);
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let url = Url::parse(text).ok().filter(|url| schemes.contains(&url.scheme()) && url.has_host());
+    url.map(Some).ok_or_else(|| rule.to_owned())
+}
+
+pub fn web_address(text: &str) -> Parsed<Option<Url>> {
+    address(text, &["http", "https"], "must be an address that starts with http:// or https://")
+}
+
+pub fn probe_address(text: &str) -> Parsed<Option<Url>> {
+    const RULE: &str = "must be an http:// or https:// address, or tcp://host:port";
+    match address(text, &["http", "https", "tcp"], RULE)? {
+        Some(url) if url.port_or_known_default().is_none() => Err(RULE.into()),
+        url => Ok(url),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct StoreAddress {
+    pub provider: Provider,
+    pub bucket: String,
+    /// Empty, or ends with a slash.
+    pub prefix: String,
+    pub region: Option<String>,
+}
+
+pub fn store_address(text: &str) -> Parsed<Option<StoreAddress>> {
+    const RULE: &str = "must be s3://bucket/prefix or oss://bucket/prefix, with ?region=NAME if the bucket is elsewhere";
+    let Some(url) = address(text, &["s3", "oss"], RULE)? else { return Ok(None) };
+    let plain = |name: &str| name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
+    let bucket = url.host_str().unwrap_or_default().to_lowercase();
+    let region = url.query_pairs().find(|(key, _)| key == "region").map(|(_, region)| region.to_lowercase());
+    if !plain(&bucket) || !region.as_deref().is_none_or(plain) || url.query().is_some() != region.is_some() {
+        return Err(RULE.into());
+    }
+    let path = percent_encoding::percent_decode_str(url.path()).decode_utf8_lossy();
+    Ok(Some(StoreAddress {
+        provider: if url.scheme() == "s3" { Provider::Aws } else { Provider::Alibaba },
+        bucket,
+        prefix: path.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect(),
+        region,
+    }))
+}
+
+pub fn hooks(text: &str) -> Parsed<HookSetting> {
+    if is_off(text) {
+        return Ok(HookSetting::Off);
+    }
+    if keyword(text) == "auto" {
+        return Ok(HookSetting::Auto);
+    }
+    let named: Vec<_> = names(text)?.iter().flat_map(|name| name.split_whitespace()).map(str::to_owned).collect();
+    let allowed = |letter: char| letter.is_alphanumeric() || "-_/.".contains(letter);
+    if named.is_empty() || named.iter().any(|name| name.len() > 255 || !name.chars().all(allowed)) {
+        return Err("must be auto, off, or hook names (letters, digits and - _ / .) separated by commas".into());
+    }
+    Ok(HookSetting::Named(named))
+}
+
+pub fn failure_result(text: &str) -> Parsed<FailureResult> {
+    match keyword(text).as_str() {
+        "" => Ok(FailureResult::HookDefault),
+        "abandon" => Ok(FailureResult::Send(Verdict::Abandon)),
+        "continue" => Ok(FailureResult::Send(Verdict::Continue)),
+        _ => Err("must be ABANDON or CONTINUE".into()),
+    }
+}
+
+pub fn port(text: &str) -> Parsed<Option<u16>> {
+    if is_off(text) {
+        return Ok(None);
+    }
+    whole(text, 1.0, 65_535.0).map(|port| Some(port as u16)).map_err(|rule| rule + ", or off")
+}
+
+pub fn listen_address(text: &str) -> Parsed<IpAddr> {
+    let text = if keyword(text) == "localhost" { "127.0.0.1" } else { unquoted(text).trim_matches(['[', ']']) };
+    text.parse().map_err(|_| "must be an IP address, such as 127.0.0.1 or 0.0.0.0".into())
+}
