@@ -9,8 +9,7 @@ export interface RunOnLeaderOptions {
 
 /** `slot` is RFC 3339 in UTC, such as `2026-01-31T09:00:00Z`. */
 export type RunOnLeaderResult<Value> =
-  | { ran: true; slot: string; value: Value }
-  | { ran: false; slot: string; reason: string }
+  { ran: true; slot: string; value: Value } | { ran: false; slot: string; reason: string }
 
 /**
  * Whether this host leads its fleet now. Every worker on the host gets the same answer, so use `runOnLeader` for

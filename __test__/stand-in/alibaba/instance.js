@@ -140,7 +140,8 @@ class Instance {
     }
     return {
       ...Object.fromEntries(Object.entries(identity).map(([name, value]) => [`meta-data/${name}`, value])),
-      'dynamic/instance-identity/document': JSON.stringify(identity),
+      // ECI documents only the items under meta-data.
+      'dynamic/instance-identity/document': this.id.startsWith('eci-') ? undefined : JSON.stringify(identity),
       'meta-data/instance/spot/termination-time': this.#terminationTime,
       [ROLE_PATH]: role,
     }[path]

@@ -1,0 +1,142 @@
+'use strict'
+
+// `npm run demo`: one instance's life under a real PM2, against a stand-in for AWS on loopback.
+// A second instance stays in service throughout, so that the load balancer has somewhere to send traffic.
+
+const { createScope, fixtureApp, freePort, startHost, startLoad } = require('../__test__/rig')
+const { startAws } = require('../__test__/stand-in/aws')
+const { startBalancer } = require('./balancer.js')
+const { Narrator } = require('./narrator.js')
+
+// The defaults suit production. These fit a life into a minute, on two cores.
+const SETTINGS = {
+  scale_cpu_threshold: 20,
+  release_cpu_threshold: 5,
+  max_workers: 2,
+  warmup_seconds: 1,
+  settle_seconds: 2,
+}
+const BOOT_SECONDS = 4
+const NOTICE_SECONDS = 15
+const TASK = { name: 'digest', cron: '*/20 * * * * *', command: 'echo sent' }
+
+/** @typedef {Awaited<ReturnType<typeof setUp>>} Stage */
+
+/**
+ * @param {number} port
+ * @param {number} listenAfterMs
+ */
+function webApp(port, listenAfterMs) {
+  return fixtureApp(
+    { port, listenAfterMs },
+    {
+      node_args: ['-r', require.resolve('../graceful.js')],
+      kill_timeout: 3000,
+      env: { pm2_lifecycle: { ready_url: `http://127.0.0.1:${port}/`, tasks: [TASK] } },
+    },
+  )
+}
+
+/** @param {import('../__test__/rig/scope.js').Scope} scope */
+async function setUp(scope) {
+  const cloud = await startAws(scope, { targetGroups: ['web'] })
+  const settings = { ...SETTINGS, claim_store: cloud.claimStore }
+  const ours = { instance: await cloud.addInstance(), port: await freePort() }
+  const other = { instance: await cloud.addInstance(), port: await freePort() }
+  cloud.launch(ours.instance)
+
+  const host = await startHost(scope, { instance: ours.instance, settings, start: false })
+  const otherHost = await startHost(scope, { instance: other.instance, settings, apps: [webApp(other.port, 0)] })
+  await otherHost.waitForEvents('listening')
+  const url = await startBalancer(scope, () =>
+    [ours, other].filter(({ instance }) => cloud.isRegistered(instance)).map(({ port }) => port),
+  )
+  const load = startLoad(scope, { url: `${url}/?ms=200`, keepAlive: 10, oneShot: 10, maxSeconds: 180 })
+  return { ...ours, scope, cloud, host, url, load, narrator: new Narrator() }
+}
+
+/** @type {(stage: Stage, hook: string) => Promise<void>} */
+async function awaitCompletion({ cloud, host, narrator }, hook) {
+  const { result } = await host.waitFor(hook, () => cloud.completions.find((completion) => completion.hook === hook))
+  narrator.say('cloud', `${hook} was completed with ${result}`)
+}
+
+/** @param {Stage} stage */
+function reportRequests({ load, narrator }) {
+  narrator.say('clients', `${load.succeeded} requests answered so far, ${load.failures.length} failed`)
+}
+
+/** @param {Stage} stage */
+async function launch(stage) {
+  const { scope, host, instance, narrator, port } = stage
+  narrator.chapter('1. Launch: the hook is held until the app answers')
+  narrator.say('cloud', `${instance.id} is in ${instance.state}`)
+  narrator.follow(scope, () => host.log())
+  await host.start()
+  await host.startApps([webApp(port, BOOT_SECONDS * 1000)])
+  narrator.say('pm2', `web is "online", but needs ${BOOT_SECONDS} s more to listen`)
+  await awaitCompletion(stage, 'pm2-launch')
+  await host.waitForPhase('in_service')
+}
+
+/** @param {Stage} stage */
+async function grow({ scope, host, narrator, url }) {
+  narrator.chapter('2. Load: the app gets another worker')
+  narrator.say('clients', 'a burst of CPU-heavy requests begins')
+  const burst = startLoad(scope, { url: `${url}/?burn=20`, keepAlive: 4, pauseMs: 60, maxSeconds: 60 })
+  await host.waitForEvents('listening', 2)
+  const { succeeded, failures } = await burst.stop()
+  narrator.say('clients', `the burst ends: ${succeeded} answered, ${failures.length} failed`)
+  if (failures.length > 0) process.exitCode = 1
+}
+
+/** @param {Stage} stage */
+async function runTask({ host, narrator }) {
+  narrator.chapter('3. A task: two hosts know the schedule, one runs it')
+  const { tasks } = await host.waitForStatus('a task run', (status) => status.tasks[0].last?.outcome === 'succeeded')
+  narrator.say('task', `${TASK.name} ran on this host for ${tasks[0].last.slot}`)
+}
+
+/** @param {Stage} stage */
+async function interrupt(stage) {
+  const { host, instance, narrator } = stage
+  narrator.chapter('4. Spot notice: traffic is turned away, then the app stops')
+  narrator.say('cloud', `stop at ${instance.postSpotNotice({ action: 'stop', inSeconds: NOTICE_SECONDS })}`)
+  await host.waitForPhase('drained')
+  reportRequests(stage)
+}
+
+/** @param {Stage} stage */
+async function comeBack({ cloud, host, instance, narrator }) {
+  narrator.chapter('5. Return: the instance outlives its notice')
+  instance.clearNotices()
+  await host.waitFor('registration', () => cloud.isRegistered(instance))
+  await host.waitForPhase('in_service')
+  narrator.say('cloud', `${instance.id} is in the target group again`)
+}
+
+/** @param {Stage} stage */
+async function scaleIn(stage) {
+  const { cloud, instance, narrator } = stage
+  narrator.chapter('6. Scale-in: the hook is completed once the workers have gone')
+  cloud.scaleIn(instance)
+  narrator.say('cloud', `${instance.id} is in ${instance.state}`)
+  await awaitCompletion(stage, 'pm2-terminate')
+}
+
+async function main() {
+  const scope = createScope()
+  try {
+    console.log('Starting two private PM2 hosts, a load balancer, 20 clients and a stand-in for AWS, all on loopback.')
+    const stage = await setUp(scope)
+    for (const chapter of [launch, grow, runTask, interrupt, comeBack, scaleIn]) await chapter(stage)
+
+    const { succeeded, failures } = await stage.load.stop()
+    stage.narrator.chapter(`${succeeded} requests answered, ${failures.length} failed.`)
+    if (failures.length > 0) process.exitCode = 1
+  } finally {
+    await scope.close()
+  }
+}
+
+main()
