@@ -1,0 +1,212 @@
+//! The scaling policy. The thresholds say whether to move; the app's total CPU says how far.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Reason;
+use super::peak::Peak;
+use crate::settings::ScalingRules;
+use crate::time::{Time, seconds};
+
+/// Samples in a row that make a step, so that a blip makes none.
+const BUSY_SAMPLES: usize = 3;
+const SATURATED_SAMPLES: usize = 2;
+const CALM_SAMPLES: usize = 5;
+/// Workers this busy hide the true demand.
+const SATURATED_CPU: f64 = 95.0;
+const BOLDEST_FACTOR: usize = 8;
+/// How far below the growth threshold a step aims, as a share of the gap between the thresholds.
+const GROWTH_HEADROOM: f64 = 1.0 / 8.0;
+const SHRINK_HEADROOM: f64 = 1.0 / 4.0;
+
+/// One sample of an app. CPU is in percent of one core, and counts warm workers only.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Load {
+    pub workers: usize,
+    pub warm: usize,
+    pub total: f64,
+    pub hottest: f64,
+}
+
+impl Load {
+    /// Takes each worker's age, and its CPU where that is known.
+    pub fn of(workers: impl IntoIterator<Item = (Duration, Option<f64>)>, rules: &ScalingRules) -> Self {
+        // Helper threads can take a worker past one core, but its event loop is full at one.
+        let full = rules.scale_cpu_threshold.max(100.0);
+        let mut load = Load::default();
+        for (age, cpu) in workers {
+            load.workers += 1;
+            if let Some(cpu) = cpu.filter(|_| age >= rules.warmup_seconds) {
+                load.warm += 1;
+                load.total += cpu.min(full);
+                load.hottest = load.hottest.max(cpu.min(full));
+            }
+        }
+        load
+    }
+
+    pub fn mean(&self) -> Option<f64> {
+        (self.warm > 0).then(|| self.total / self.warm as f64)
+    }
+}
+
+/// What the host allows.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub ceiling: usize,
+    /// How many more workers fit in memory.
+    pub room: usize,
+    pub is_host_busy: bool,
+}
+
+/// `total_cpu` is that of every app's workers.
+pub fn is_host_busy(total_cpu: f64, cpus: usize) -> bool {
+    total_cpu >= 90.0 * cpus as f64
+}
+
+/// The bytes that growth may take. `promised` is what workers that are still starting will come to need.
+pub fn spare_memory(total: u64, available: u64, promised: u64) -> u64 {
+    available.saturating_sub(total / 10).saturating_sub(promised)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Advice {
+    pub workers: usize,
+    pub reason: Reason,
+}
+
+/// One app's policy. Call [`Policy::advise`] once a second, and [`Policy::stepped`] when the advice is taken.
+///
+/// The pauses are stored, so that a restart resets neither. The evidence is not.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Policy {
+    last_growth: Option<Time>,
+    pub last_step: Option<Time>,
+    #[serde(skip)]
+    watched_since: Option<Time>,
+    #[serde(skip)]
+    streaks: Streaks,
+    #[serde(skip)]
+    peak: Peak,
+}
+
+#[derive(Clone, Debug, Default)]
+struct Streaks {
+    busy: usize,
+    saturated: usize,
+    calm: usize,
+    /// The totals of the latest busy samples.
+    busy_totals: [f64; BUSY_SAMPLES],
+}
+
+impl Policy {
+    pub fn advise(&mut self, load: &Load, rules: &ScalingRules, limits: &Limits, now: Time) -> Advice {
+        // A clock that was set back must not stretch a pause.
+        for time in [&mut self.last_growth, &mut self.last_step, &mut self.watched_since].into_iter().flatten() {
+            *time = now.min(*time);
+        }
+        self.watched_since.get_or_insert(now);
+        let hold = |reason| Advice { workers: load.workers, reason };
+        let Some(mean) = load.mean() else {
+            self.forget_streaks();
+            return hold(Reason::WarmingUp);
+        };
+        self.observe(load, mean, rules, now);
+
+        let is_calm = mean < rules.release_cpu_threshold;
+        if load.workers < rules.floor() {
+            let limits = Limits { is_host_busy: false, ..*limits };
+            self.grow(Advice { workers: rules.floor(), reason: Reason::BelowFloor }, load, rules, &limits, now)
+        } else if self.streaks.busy >= BUSY_SAMPLES || self.streaks.saturated >= SATURATED_SAMPLES {
+            let workers = self.busy_size(load, rules, limits);
+            self.grow(Advice { workers, reason: Reason::Busy }, load, rules, limits, now)
+        } else if load.hottest >= rules.scale_cpu_threshold && (is_calm || load.hottest >= 2.0 * mean) {
+            hold(Reason::Imbalance)
+        } else if is_calm && load.workers == rules.floor() {
+            hold(Reason::Floor)
+        } else if self.streaks.calm >= CALM_SAMPLES {
+            self.shrink(load, rules, now)
+        } else {
+            hold(if load.warm < load.workers { Reason::WarmingUp } else { Reason::Steady })
+        }
+    }
+
+    pub fn stepped(&mut self, grew: bool, now: Time) {
+        self.last_step = Some(now);
+        self.last_growth = grew.then_some(now).or(self.last_growth);
+        self.forget_streaks();
+    }
+
+    /// For a second in which the app was not judged.
+    pub fn forget_streaks(&mut self) {
+        self.streaks = Streaks::default();
+    }
+
+    fn observe(&mut self, load: &Load, mean: f64, rules: &ScalingRules, now: Time) {
+        let grow_at = rules.scale_cpu_threshold;
+        let streaks = &mut self.streaks;
+        let extend = |streak: &mut usize, holds: bool| *streak = if holds { *streak + 1 } else { 0 };
+        extend(&mut streaks.busy, mean >= grow_at);
+        extend(&mut streaks.saturated, mean >= grow_at.max(SATURATED_CPU));
+        let all_warm = load.warm == load.workers;
+        extend(&mut streaks.calm, mean < rules.release_cpu_threshold && load.hottest < grow_at && all_warm);
+        match streaks.busy {
+            0 => streaks.busy_totals = [0.0; BUSY_SAMPLES],
+            busy => streaks.busy_totals[busy % BUSY_SAMPLES] = load.total,
+        }
+        self.peak.record(load.total, rules.min_seconds_to_release_worker.max(seconds(CALM_SAMPLES as u64)), now);
+    }
+
+    fn busy_size(&self, load: &Load, rules: &ScalingRules, limits: &Limits) -> usize {
+        let seen = workers_for(self.streaks.busy_totals.into_iter().fold(0.0, f64::max), GROWTH_HEADROOM, rules);
+        if self.streaks.saturated < SATURATED_SAMPLES {
+            return seen;
+        }
+        // Demand lies somewhere above what the workers show, and the next step is a whole pause away.
+        let halfway_to_ceiling = (load.warm + limits.ceiling) / 2 + 1;
+        seen.max(halfway_to_ceiling.min(BOLDEST_FACTOR * load.warm))
+    }
+
+    fn grow(&self, wish: Advice, load: &Load, rules: &ScalingRules, limits: &Limits, now: Time) -> Advice {
+        let reason = if load.workers >= limits.ceiling {
+            Reason::Ceiling
+        } else if wish.workers <= load.workers {
+            Reason::WarmingUp
+        } else if limits.is_host_busy {
+            Reason::HostBusy
+        } else if limits.room == 0 {
+            Reason::Memory
+        } else if self.last_growth.is_some_and(|grew| now.since(grew) < rules.min_seconds_to_add_worker) {
+            Reason::GrowPause
+        } else {
+            let most = load.workers.saturating_add(longest_step(rules).min(limits.room)).min(limits.ceiling);
+            return Advice { workers: wish.workers.min(most), ..wish };
+        };
+        Advice { workers: load.workers, reason }
+    }
+
+    fn shrink(&self, load: &Load, rules: &ScalingRules, now: Time) -> Advice {
+        let least = load.workers.saturating_sub(longest_step(rules)).max(rules.floor());
+        let workers = workers_for(self.peak.value(), SHRINK_HEADROOM, rules).max(least);
+        let quiet_since = self.last_step.max(self.watched_since).unwrap_or(now);
+        if now.since(quiet_since) < rules.min_seconds_to_release_worker {
+            Advice { workers: load.workers, reason: Reason::ReleasePause }
+        } else if workers >= load.workers {
+            Advice { workers: load.workers, reason: Reason::RecentPeak }
+        } else {
+            Advice { workers, reason: Reason::Calm }
+        }
+    }
+}
+
+/// The fewest workers that carry `total` with their mean under the growth threshold, less some headroom.
+fn workers_for(total: f64, headroom: f64, rules: &ScalingRules) -> usize {
+    let gap = (rules.scale_cpu_threshold - rules.release_cpu_threshold).max(0.0);
+    let target = (rules.scale_cpu_threshold - gap * headroom).max(f64::MIN_POSITIVE);
+    ((total / target) as usize).saturating_add(1)
+}
+
+fn longest_step(rules: &ScalingRules) -> usize {
+    if rules.max_step == 0 { usize::MAX } else { rules.max_step }
+}

@@ -1,0 +1,87 @@
+//! Why an app has the size that it has.
+
+use serde::{Deserialize, Serialize};
+
+use super::Load;
+use crate::settings::ScalingRules;
+use crate::time::spoken;
+
+/// Its name is the `code` in status.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Off,
+    ForkMode,
+    Ignored,
+    Disabled,
+    BadSetting,
+    OtherScaler,
+    DefaultCeiling,
+    Draining,
+    Leaving,
+    Stopped,
+    CrashLooping,
+    Changing,
+    RunningTask,
+    Observing,
+    WarmingUp,
+    Steady,
+    Imbalance,
+    Floor,
+    Ceiling,
+    Memory,
+    HostBusy,
+    GrowPause,
+    ReleasePause,
+    RecentPeak,
+    BelowFloor,
+    Busy,
+    Calm,
+}
+
+impl Reason {
+    /// Whether the settings or the host rule scaling out, whatever the load.
+    pub fn is_lasting(self) -> bool {
+        use Reason::*;
+        matches!(self, Off | ForkMode | Ignored | Disabled | BadSetting | OtherScaler | DefaultCeiling)
+    }
+
+    pub fn explained(self, load: &Load, rules: &ScalingRules, cpus: usize) -> String {
+        let (grow_at, shrink_at) = (rules.scale_cpu_threshold, rules.release_cpu_threshold);
+        let mean = load.mean().unwrap_or_default();
+        let release_pause = spoken(rules.min_seconds_to_release_worker);
+        match self {
+            Reason::Off => "scaling is off".into(),
+            Reason::ForkMode => "it runs in fork mode; only cluster mode can be scaled".into(),
+            Reason::Ignored => "it is in ignore_apps".into(),
+            Reason::Disabled => "its pm2_autoscale.is_enabled is false".into(),
+            Reason::BadSetting => "held by a bad setting".into(),
+            Reason::OtherScaler => "another scaler module is online".into(),
+            Reason::DefaultCeiling => format!("ceiling is 1 on this {cpus}-CPU host; set max_workers"),
+            Reason::Draining => "the host is drained or draining".into(),
+            Reason::Leaving => "the host is leaving, so no worker is removed".into(),
+            Reason::Stopped => "it is stopped".into(),
+            Reason::CrashLooping => "a worker keeps crashing; see pm2 logs".into(),
+            Reason::Changing => "workers are starting, stopping or reloading".into(),
+            Reason::RunningTask => "the next worker to remove is running a task".into(),
+            Reason::Observing => "a step is due, but scaling is set to observe".into(),
+            Reason::WarmingUp => format!("a worker's CPU counts only after {}", spoken(rules.warmup_seconds)),
+            Reason::Steady => format!("no lasting load at or above {grow_at}%, or below {shrink_at}%"),
+            Reason::Imbalance => format!("one worker is at {:.0}% while the mean is {mean:.0}%", load.hottest),
+            Reason::Floor => format!("at its floor of {} (min_workers)", rules.floor()),
+            Reason::Ceiling => format!("busy, but at its ceiling of {}; raise max_workers", rules.ceiling(cpus)),
+            Reason::Memory => "another worker would leave less than a tenth of the memory free".into(),
+            Reason::HostBusy => format!("PM2's workers use 90% of the host's {cpus} CPUs, so another cannot help"),
+            Reason::GrowPause => {
+                format!("it grew less than {} ago (min_seconds_to_add_worker)", spoken(rules.min_seconds_to_add_worker))
+            }
+            Reason::ReleasePause => {
+                format!("calm, but under {release_pause} since a step or a start (min_seconds_to_release_worker)")
+            }
+            Reason::RecentPeak => format!("calm, but the peak of the last {release_pause} needs every worker"),
+            Reason::BelowFloor => format!("min_workers is {}", rules.floor()),
+            Reason::Busy => format!("mean CPU is {mean:.0}%, at or above {grow_at}%"),
+            Reason::Calm => format!("mean CPU is {mean:.0}%, below {shrink_at}%"),
+        }
+    }
+}
