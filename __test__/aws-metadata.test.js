@@ -78,7 +78,8 @@ describe('AWS instance metadata', CONCURRENTLY, () => {
     const env = { HTTP_PROXY: proxy, http_proxy: proxy, ALL_PROXY: proxy }
     const { cloud, instance, host } = await startAwsHost(t, { env, apps: [fixtureApp()] })
 
-    instance.postSpotNotice()
+    // With the API behind a dead proxy a balancer cannot be ruled out, so the app serves for most of the notice.
+    instance.postSpotNotice({ inSeconds: 15 })
     await host.waitForPhase('drained')
     await host.waitFor('an API call, which needs the role', () => proxied.length + cloud.calls.length > 0)
     assert.ok(!proxied.includes(new URL(instance.metadataUrl).host))

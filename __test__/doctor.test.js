@@ -78,7 +78,7 @@ const MISTAKES = {
     error('ambiguous_hook', /backup.*drain/, /pm2 set pm2-lifecycle-rs:terminate_hook/),
   ],
   'metadata behind the container hop limit': [
-    { instance: { metadataVersion: 'hop_limit' } },
+    { instance: { metadataVersion: 'v2_hop_limit' } },
     error('metadata_unreachable', /hop limit/, /--http-put-response-hop-limit 2/),
   ],
   'kill_timeout left at its default': [

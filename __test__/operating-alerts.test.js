@@ -111,7 +111,7 @@ describe('webhook_url', { concurrency: 3 }, () => {
       journalTask('unclaimed', 3, { catch_up_seconds: 0 }),
     ]
     for (const action of ['PutObject', 'GetObject']) cloud.faults.add(action, 'denied')
-    const settings = { webhook_url: receiver.url, claim_store: cloud.claimStore }
+    const settings = { webhook_url: receiver.url, claim_store: cloud.claimStore, takeover_seconds: 1 }
     const [host] = await startFleet(t, cloud, 1, { settings, apps: [appWithTasks(tasks)] })
 
     const { details } = await waitForPost(host, receiver, 'task_failed')

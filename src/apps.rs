@@ -25,7 +25,10 @@ pub struct Apps {
 impl Apps {
     /// Settings that have not changed since `previous` are not parsed again.
     pub fn new(listed: Vec<App>, settings: &Settings, previous: &Apps) -> Self {
-        let scales = |app: &App| app.name != MODULE_NAME && ["autoscal", "smartscal"].iter().any(|word| app.name.replace('-', "").contains(word));
+        let scales = |app: &App| {
+            app.name != MODULE_NAME
+                && ["autoscal", "smartscal"].iter().any(|word| app.name.replace('-', "").contains(word))
+        };
         let other_scaler = listed.iter().find(|app| app.is_module && scales(app) && app.has(WorkerState::Online));
         let other_scaler = other_scaler.map(|module| module.name.clone());
         let manage = |app: App| {
@@ -76,7 +79,8 @@ impl Apps {
 }
 
 pub fn stopping_needs(tiers: &[Vec<&Managed>], settings: &Settings) -> Needs {
-    let longest = |tier: &Vec<&Managed>| tier.iter().map(|managed| managed.app.kill_timeout).max().unwrap_or(Duration::ZERO);
+    let longest =
+        |tier: &Vec<&Managed>| tier.iter().map(|managed| managed.app.kill_timeout).max().unwrap_or(Duration::ZERO);
     Needs {
         tiers: tiers.iter().map(longest).collect(),
         before_command: !settings.host.before_drain_command.is_empty(),

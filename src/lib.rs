@@ -1,1 +1,53 @@
-mod apps; mod cloud; mod files; mod home; mod host; mod lifecycle; mod pm2; mod protocol; mod scaling; mod settings; mod tasks; mod text; mod time;
+//! The addon's exports. Each converts its arguments and hands over.
+
+mod agent;
+mod apps;
+mod cli;
+mod cloud;
+mod doctor;
+mod files;
+mod home;
+mod host;
+mod lifecycle;
+mod pm2;
+mod protocol;
+mod scaling;
+mod settings;
+mod tasks;
+mod text;
+mod time;
+
+use napi::bindgen_prelude::Function;
+use napi::threadsafe_function::ThreadsafeFunctionCallMode;
+use napi_derive::napi;
+
+#[napi(object)]
+pub struct AgentOptions {
+    /// The module's settings as JSON, the way PM2 hands them over. Without them the PM2 home's file is read.
+    pub settings: Option<String>,
+    /// The Node binary that runs tasks and drain commands.
+    pub node_path: String,
+    /// The full path of `cli.js`.
+    pub cli_path: String,
+}
+
+/// Starts the agent on a thread of its own. `send` gets each message for the PM2 daemon, as JSON.
+#[napi]
+pub fn start_agent(options: AgentOptions, send: Function<String, ()>) -> napi::Result<()> {
+    let send = send.build_threadsafe_function().build()?;
+    let runner = agent::Runner { node: options.node_path.into(), script: options.cli_path.into() };
+    let send = move |message| _ = send.call(message, ThreadsafeFunctionCallMode::NonBlocking);
+    Ok(agent::start(options.settings, runner, Box::new(send))?)
+}
+
+/// Hands a `pm2 trigger` action to the agent, which answers through `send`.
+#[napi]
+pub fn trigger(action: String) {
+    agent::trigger(action);
+}
+
+/// Runs the `pm2-lifecycle` command to its end, and returns its exit status.
+#[napi]
+pub fn run_cli(args: Vec<String>) -> i32 {
+    cli::run(args)
+}

@@ -19,7 +19,9 @@ pub enum Request {
     Drain,
     Resume,
     /// Lasts until the connection closes.
-    Drill { force: bool },
+    Drill {
+        force: bool,
+    },
     Leader,
     BeginRun(RunRequest),
     Tasks,
@@ -195,6 +197,17 @@ pub struct AppStop {
     /// `None` while it is stopping.
     pub stop_seconds: Option<f64>,
     pub forced: Option<Forced>,
+}
+
+impl AppStop {
+    pub fn outcome(&self) -> String {
+        match (self.stop_seconds, self.forced) {
+            (_, Some(Forced::Deadline)) => "was killed at the deadline".into(),
+            (_, Some(Forced::KillTimeout)) => "was killed by PM2 at its kill_timeout".into(),
+            (Some(seconds), None) => format!("stopped in {seconds} s"),
+            (None, None) => "is stopping".into(),
+        }
+    }
 }
 
 /// What killed an app that did not exit by itself.

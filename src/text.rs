@@ -16,7 +16,7 @@ pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
 /// 128 bits from the operating system, so that two hosts started from one image never draw the same.
 pub fn unique_token() -> String {
     let mut bytes = [0; 16];
-    rustls::crypto::ring::default_provider().secure_random.fill(&mut bytes).expect("the system has a random source");
+    getrandom::fill(&mut bytes).expect("the system has a random source");
     hex::encode(bytes)
 }
 

@@ -2,6 +2,8 @@
 
 use crate::text::excerpt;
 
+const DENIED: &str = "was denied";
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Denied,
@@ -32,17 +34,29 @@ impl CloudError {
         let code = excerpt(code, 80);
         // A complaint about a signature quotes the request, session token and all.
         let message = match fault {
-            Fault::Denied => format!("{action} was denied ({code}); give the instance's role that permission (see pm2-lifecycle iam-policy)"),
+            Fault::Denied => format!(
+                "{action} {DENIED} ({code}); give the instance's role that permission (see pm2-lifecycle iam-policy)"
+            ),
             Fault::Throttled => format!("{action} was throttled ({code}); it will be tried again"),
             Fault::Credentials => {
-                format!("{action} failed: the credentials are expired or not accepted ({code}); check the instance's role, any keys in the module's environment, and the clock")
+                format!(
+                    "{action} failed: the credentials are expired or not accepted ({code}); check the instance's role, any keys in the module's environment, and the clock"
+                )
             }
             _ => format!("{action} failed: {code}: {}", excerpt(detail, 200)),
         };
         CloudError { fault, code, message }
     }
 
+    /// For a claim store's errors, which are bare messages.
+    pub fn tells_of_denial(message: &str) -> bool {
+        message.contains(DENIED)
+    }
+
     pub fn unreachable(action: &str, cause: &str) -> Self {
-        CloudError::new(Fault::Unreachable, format!("{action} could not reach the API: {cause}; check the network route and api_url"))
+        CloudError::new(
+            Fault::Unreachable,
+            format!("{action} could not reach the API: {cause}; check the network route and api_url"),
+        )
     }
 }

@@ -20,13 +20,16 @@ pub enum Proxy {
 pub fn http_client(proxy: Proxy, url: &Url) -> Result<Client, String> {
     static CLIENTS: [OnceLock<Result<Client, String>>; 3] = [const { OnceLock::new() }; 3];
     let builder = || {
+        #[expect(deprecated, reason = "the successor, aws-lc, needs CMake and far longer to build for each target")]
         rustls::crypto::ring::default_provider().install_default().ok();
         Client::builder().redirect(redirect::Policy::none()).connect_timeout(seconds(3)).timeout(seconds(5))
     };
     let build = |builder: reqwest::ClientBuilder| builder.build().map_err(|error| root_cause(&error));
     match (proxy, url.scheme()) {
         // An idle connection of ours would hold up a drain, which waits for the apps' connections to end.
-        (Proxy::Never, _) => CLIENTS[0].get_or_init(|| build(builder().no_proxy().pool_max_idle_per_host(0).tls_danger_accept_invalid_certs(true))),
+        (Proxy::Never, _) => CLIENTS[0].get_or_init(|| {
+            build(builder().no_proxy().pool_max_idle_per_host(0).tls_danger_accept_invalid_certs(true))
+        }),
         (Proxy::FromEnvironment, "http") => CLIENTS[1].get_or_init(|| build(builder().tls_certs_only([]))),
         (Proxy::FromEnvironment, _) => CLIENTS[2].get_or_init(|| build(builder())),
     }

@@ -60,12 +60,20 @@ impl Metadata {
         self.identity.get_or_try_init(read).await.cloned()
     }
 
-    /// `directory` lists the instance's role; `role` names it instead.
-    pub async fn role_keys(&self, directory: &str, role: Option<String>) -> Result<RoleKeys> {
-        let no_role = || CloudError::new(Fault::Credentials, "no credentials: the instance has no role; attach one with the policy from pm2-lifecycle iam-policy".into());
+    /// `service` is the cloud's own word, `IAM` or `RAM`. Without a `role`, the instance's is looked up.
+    pub async fn role_keys(&self, service: &str, role: Option<String>) -> Result<RoleKeys> {
+        let directory = &format!("meta-data/{}/security-credentials/", service.to_lowercase());
+        let no_role = || {
+            let advice = "attach one with the policy from pm2-lifecycle iam-policy";
+            CloudError::new(Fault::Credentials, format!("no credentials: the instance has no {service} role; {advice}"))
+        };
         let role = match role {
             Some(role) => role,
-            None => self.text(directory).await?.and_then(|list| list.lines().next().map(str::to_owned)).ok_or_else(no_role)?,
+            None => self
+                .text(directory)
+                .await?
+                .and_then(|list| list.lines().next().map(str::to_owned))
+                .ok_or_else(no_role)?,
         };
         let path = format!("{directory}{role}");
         let body = self.text(&path).await?.ok_or_else(no_role)?;
@@ -82,7 +90,7 @@ impl Metadata {
         let cached = self.session.lock().unwrap().clone().filter(|session| Time::now() < session.until);
         if let Some(session) = cached {
             let reply = self.get(path, session.token.as_deref()).await?;
-            if reply.status() != StatusCode::UNAUTHORIZED {
+            if !wants_token(&reply) {
                 return self.body_of(path, reply);
             }
         }
@@ -91,7 +99,7 @@ impl Metadata {
         // From a container beyond the hop limit the token never arrives, but tokenless reads may work.
         let token = self.new_token().await;
         let reply = self.get(path, token.as_deref().ok()).await?;
-        if let (Err(cause), StatusCode::UNAUTHORIZED) = (&token, reply.status()) {
+        if let (Err(cause), true) = (&token, wants_token(&reply)) {
             return Err(self.failed(path, &format!("a token is required and none was given ({cause})")));
         }
         let body = self.body_of(path, reply)?;
@@ -106,7 +114,9 @@ impl Metadata {
 
     fn body_of(&self, path: &str, reply: ::http::Response<String>) -> Result<Option<String>> {
         match reply.status() {
-            StatusCode::OK if reply.body().starts_with('<') => Err(self.failed(path, "the answer is HTML, so something else is at that address")),
+            StatusCode::OK if reply.body().starts_with('<') => {
+                Err(self.failed(path, "the answer is HTML, so something else is at that address"))
+            }
             StatusCode::OK => Ok(Some(reply.into_body())),
             StatusCode::NOT_FOUND => Ok(None),
             status => Err(self.failed(path, &format!("HTTP {status}"))),
@@ -116,7 +126,8 @@ impl Metadata {
     async fn new_token(&self) -> std::result::Result<String, String> {
         let lifetime = (format!("{}-ttl-seconds", self.token_header), TOKEN_LIFE.as_secs().to_string());
         let reply = self.send(Method::PUT, "api/token", Some(lifetime)).await?;
-        let is_token = |body: &str| !body.is_empty() && body.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'<');
+        let is_token =
+            |body: &str| !body.is_empty() && body.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'<');
         match reply.status() {
             StatusCode::OK if is_token(reply.body()) => Ok(reply.into_body()),
             StatusCode::OK => Err("the answer is not a token".into()),
@@ -129,7 +140,12 @@ impl Metadata {
         self.send(Method::GET, path, header).await.map_err(|cause| self.failed(path, &cause))
     }
 
-    async fn send(&self, method: Method, path: &str, header: Option<(String, String)>) -> std::result::Result<::http::Response<String>, String> {
+    async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        header: Option<(String, String)>,
+    ) -> std::result::Result<::http::Response<String>, String> {
         let url = format!("{}/latest/{path}", self.base.as_str().trim_end_matches('/'));
         let request = http_client(Proxy::Never, &self.base)?.request(method, url).timeout(TIMEOUT);
         fetch(header.into_iter().fold(request, |request, (name, value)| request.header(name, value))).await
@@ -137,8 +153,16 @@ impl Metadata {
 
     fn failed(&self, path: &str, cause: &str) -> CloudError {
         let address = self.base.origin().ascii_serialization();
-        CloudError::new(Fault::Unreachable, format!("could not read {path} from the metadata service at {address}: {cause}"))
+        CloudError::new(
+            Fault::Unreachable,
+            format!("could not read {path} from the metadata service at {address}: {cause}"),
+        )
     }
+}
+
+/// AWS asks for a token with 401, and Alibaba with 403.
+fn wants_token(reply: &::http::Response<String>) -> bool {
+    matches!(reply.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
 }
 
 /// Keeps keys until shortly before they expire, or until an API refuses them.

@@ -57,6 +57,8 @@ pub enum Completion {
 #[async_trait(?Send)]
 pub trait Notices {
     async fn identity(&self) -> Result<Identity>;
+    /// The most warning that a spot notice gives.
+    fn spot_warning(&self) -> Duration;
     async fn interruption(&self) -> Result<Option<Interruption>>;
     async fn target(&self) -> Result<Option<Target>> {
         Ok(None)
@@ -113,12 +115,17 @@ pub struct Clouds {
 
 impl Clouds {
     pub fn new(settings: &Settings) -> Self {
-        let bad = |keys: [&str; 2]| keys.iter().find_map(|key| settings.bad_value(key)).map(|mistake| mistake.message.clone());
+        let bad = |keys: [&str; 2]| {
+            keys.iter().find_map(|key| settings.bad_value(key)).map(|mistake| mistake.message.clone())
+        };
         let off = bad(["cloud", "metadata_url"]);
         let provider = if settings.is_bad("cloud") { Provider::None } else { provider(settings) };
         // Role credentials come from the metadata service, which is asked only on its own cloud.
         let is_on = |cloud| provider == cloud && off.is_none();
-        let (aws, alibaba) = (|| aws::Aws::new(settings, is_on(Provider::Aws)), || alibaba::Alibaba::new(settings, is_on(Provider::Alibaba)));
+        let (aws, alibaba) = (
+            || aws::Aws::new(settings, is_on(Provider::Aws)),
+            || alibaba::Alibaba::new(settings, is_on(Provider::Alibaba)),
+        );
         let (on_aws, on_alibaba) = (is_on(Provider::Aws).then(aws), is_on(Provider::Alibaba).then(alibaba));
 
         let claims = settings.host.claim_store.as_ref().map(|address| -> Box<dyn ClaimStore> {
@@ -127,8 +134,10 @@ impl Clouds {
                 _ => Box::new(on_aws.as_ref().unwrap_or(&aws()).claim_store(address)),
             }
         });
-        let store_fault = bad(["claim_store", "api_url"]).filter(|_| claims.is_some() || settings.is_bad("claim_store"));
-        let cloud = (on_aws.map(|aws| Box::new(aws) as Box<dyn Cloud>)).or(on_alibaba.map(|alibaba| Box::new(alibaba) as _));
+        let store_fault =
+            bad(["claim_store", "api_url"]).filter(|_| claims.is_some() || settings.is_bad("claim_store"));
+        let cloud =
+            (on_aws.map(|aws| Box::new(aws) as Box<dyn Cloud>)).or(on_alibaba.map(|alibaba| Box::new(alibaba) as _));
         Clouds { provider, cloud: off.map_or(Ok(cloud), Err), claims: store_fault.map_or(Ok(claims), Err) }
     }
 
@@ -141,11 +150,19 @@ pub fn provider(settings: &Settings) -> Provider {
     settings.host.cloud.unwrap_or_else(|| crate::host::firmware_cloud(&crate::host::root()))
 }
 
-/// The least policy for these settings. `group` narrows it where the cloud allows.
-pub fn policy(provider: Provider, settings: &Settings, group: Option<&str>) -> Value {
+/// Where a host runs, as far as that is known.
+#[derive(Default)]
+pub struct Place {
+    pub region: Option<String>,
+    pub group: Option<String>,
+    pub is_beanstalk: bool,
+}
+
+/// The least policy for these settings. `place` narrows it where the cloud allows.
+pub fn policy(provider: Provider, settings: &Settings, place: &Place) -> Value {
     match provider {
         Provider::Alibaba => alibaba::policy(settings),
-        _ => aws::policy(settings, group),
+        _ => aws::policy(settings, place),
     }
 }
 

@@ -18,7 +18,11 @@ pub fn inbound_connections(processes: &[ProcessId]) -> usize {
         .map(|socket| socket.inode)
         .collect();
     let descriptors = processes.iter().filter_map(|process| Process::new(process.pid as i32).ok()?.fd().ok());
-    descriptors.flatten().flatten().filter(|open| matches!(open.target, FDTarget::Socket(inode) if inbound.contains(&inode))).count()
+    descriptors
+        .flatten()
+        .flatten()
+        .filter(|open| matches!(open.target, FDTarget::Socket(inode) if inbound.contains(&inode)))
+        .count()
 }
 
 /// Only Linux tells, so elsewhere a drain does not wait for connections.

@@ -10,11 +10,15 @@ use std::path::{Path, PathBuf};
 pub use connections::inbound_connections;
 pub use firmware::firmware_cloud;
 pub use processes::{ProcessId, ProcessTable, Sampler, Usage};
-pub use resources::{Memory, cpus, memory};
+pub use resources::{cpus, memory};
 
 /// Where `/sys`, `/etc` and the cgroup files are read from. A container can mount its host's elsewhere.
 pub fn root() -> PathBuf {
     std::env::var_os("PM2_LIFECYCLE_HOST_ROOT").map_or_else(|| "/".into(), PathBuf::from)
+}
+
+fn system() -> sysinfo::System {
+    sysinfo::System::new().expect("sysinfo supports every platform that this is built for")
 }
 
 fn read_trimmed(path: &Path) -> Option<String> {

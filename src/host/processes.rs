@@ -41,7 +41,13 @@ impl ProcessId {
     pub fn command_line(&self) -> String {
         let pid = Pid::from_u32(self.pid);
         let table = ProcessTable::read(ProcessesToUpdate::Some(&[pid]), bare().with_cmd(UpdateKind::Always));
-        table.system.process(pid).map(|process| process.cmd().join(" ".as_ref())).unwrap_or_default().to_string_lossy().into()
+        table
+            .system
+            .process(pid)
+            .map(|process| process.cmd().join(" ".as_ref()))
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into()
     }
 }
 
@@ -65,9 +71,9 @@ impl ProcessTable {
     }
 
     fn read(which: ProcessesToUpdate, details: ProcessRefreshKind) -> Self {
-        let mut system = System::new();
+        let mut system = super::system();
         system.refresh_processes_specifics(which, true, details);
-        ProcessTable { system, boot_time: System::boot_time() }
+        ProcessTable { system, boot_time: System::boot_time().unwrap_or_default() }
     }
 
     fn id_of(&self, pid: u32) -> Option<ProcessId> {
@@ -107,7 +113,6 @@ pub struct Usage {
 }
 
 /// Samples CPU itself: PM2's figure covers the time since anybody last listed its processes.
-#[derive(Default)]
 pub struct Sampler {
     system: System,
     cpu_millis: HashMap<u32, u64>,
@@ -115,6 +120,10 @@ pub struct Sampler {
 }
 
 impl Sampler {
+    pub fn new() -> Self {
+        Sampler { system: super::system(), cpu_millis: HashMap::new(), sampled_at: None }
+    }
+
     /// A pid that has gone is left out.
     pub fn sample(&mut self, pids: &[u32]) -> HashMap<u32, Usage> {
         // Earlier pids are refreshed once more, which is how sysinfo comes to forget them.
@@ -123,7 +132,11 @@ impl Sampler {
         refreshed.sort_unstable();
         refreshed.dedup();
         if !refreshed.is_empty() {
-            self.system.refresh_processes_specifics(ProcessesToUpdate::Some(&refreshed), true, bare().with_cpu().with_memory());
+            self.system.refresh_processes_specifics(
+                ProcessesToUpdate::Some(&refreshed),
+                true,
+                bare().with_cpu().with_memory(),
+            );
         }
 
         let now = Instant::now();

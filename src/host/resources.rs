@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use sysinfo::{MemoryRefreshKind, System};
+use sysinfo::MemoryRefreshKind;
 
 use super::read_trimmed;
 
@@ -18,7 +18,7 @@ pub fn cpus(root: &Path) -> usize {
 }
 
 pub fn memory(root: &Path) -> Memory {
-    let mut system = System::new();
+    let mut system = super::system();
     system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
     cgroup_memory(root, Memory { total: system.total_memory(), available: system.available_memory() })
 }
@@ -40,7 +40,8 @@ fn cgroups(root: &Path, controller: &str) -> Vec<PathBuf> {
 fn cgroup_cpus(root: &Path, machine: usize) -> usize {
     let quota = |group: PathBuf| {
         let read = |name| read_trimmed(&group.join(name));
-        let limit = read("cpu.max").or_else(|| Some(format!("{} {}", read("cpu.cfs_quota_us")?, read("cpu.cfs_period_us")?)))?;
+        let limit = read("cpu.max")
+            .or_else(|| Some(format!("{} {}", read("cpu.cfs_quota_us")?, read("cpu.cfs_period_us")?)))?;
         let (quota, period) = limit.split_once(' ')?;
         quota.parse::<usize>().ok()?.checked_div(period.parse().ok()?)
     };
@@ -49,7 +50,8 @@ fn cgroup_cpus(root: &Path, machine: usize) -> usize {
 
 fn cgroup_memory(root: &Path, machine: Memory) -> Memory {
     let limit = |group: PathBuf| {
-        let read = |names: [&str; 2]| names.iter().find_map(|name| read_trimmed(&group.join(name))?.parse::<u64>().ok());
+        let read =
+            |names: [&str; 2]| names.iter().find_map(|name| read_trimmed(&group.join(name))?.parse::<u64>().ok());
         let total = read(["memory.max", "memory.limit_in_bytes"])?;
         let charged = read(["memory.current", "memory.usage_in_bytes"]).unwrap_or_default();
         // Idle page cache is charged to the group, but the kernel gives it up on demand.

@@ -37,7 +37,9 @@ impl Departure {
         let mut departure = match (current, signal) {
             (Some(departure), None) if departure.is_undone(facts) => return None,
             (Some(departure), _) => Departure { cause: signal.unwrap_or(departure.cause), ..departure },
-            (None, signal) => Departure { cause: signal?, since: now, announced: false, must_drain: false, deadline: None },
+            (None, signal) => {
+                Departure { cause: signal?, since: now, announced: false, must_drain: false, deadline: None }
+            }
         };
         departure.announced |= by_target.is_some();
         if !departure.must_drain {
@@ -74,7 +76,9 @@ impl Departure {
         let target_is_back = matches!(facts.target(), Some(Target::InService | Target::Standby));
         match facts.stage.filter(|_| facts.api_answers) {
             // One answer could be a stale one, so it needs the metadata or a second answer behind it.
-            Some(reading) => is_staying(reading.value) && reading.at >= self.since && (target_is_back || reading.at > reading.since),
+            Some(reading) => {
+                is_staying(reading.value) && reading.at >= self.since && (target_is_back || reading.at > reading.since)
+            }
             None => self.announced && target_is_back,
         }
     }

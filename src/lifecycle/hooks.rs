@@ -83,7 +83,9 @@ pub struct HookChoice {
 pub fn choose_hooks(listed: Option<&[Hook]>, transition: Transition, setting: &HookSetting) -> HookChoice {
     let key = transition.setting();
     let candidates: Vec<&Hook> = listed.into_iter().flatten().filter(|hook| hook.transition == transition).collect();
-    let those = |keep: &dyn Fn(&Hook) -> bool| candidates.iter().copied().filter(|hook| keep(hook)).cloned().collect::<Vec<_>>();
+    let those = |keep: &dyn Fn(&Hook) -> bool| {
+        candidates.iter().copied().filter(|hook| keep(hook)).cloned().collect::<Vec<_>>()
+    };
     let advice = || {
         let names: Vec<_> = candidates.iter().map(|hook| hook.name.as_str()).collect();
         let names = if names.is_empty() { "none".into() } else { names.join(", ") };

@@ -166,7 +166,9 @@ impl Machine {
             (Some(Drain { finished: true, .. }), _) => Phase::Drained,
             (Some(_), _) => Phase::Draining,
             _ if self.departure.is_some() => Phase::Leaving,
-            (_, Some(Stage::Launching | Stage::LaunchWait | Stage::Warming | Stage::WarmWait | Stage::Warm)) => Phase::Launching,
+            (_, Some(Stage::Launching | Stage::LaunchWait | Stage::Warming | Stage::WarmWait | Stage::Warm)) => {
+                Phase::Launching
+            }
             (_, None) if self.wait.is_some() => Phase::Launching,
             (_, Some(Stage::Standby)) => Phase::Standby,
             _ if facts.target() == Some(Target::Standby) => Phase::Standby,
@@ -198,7 +200,8 @@ impl Machine {
     pub fn rebooted(&mut self) {
         let mut spot = self.spot.clone();
         spot.deadline = None;
-        *self = Machine { served: self.served, spot, dismissed_advice: self.dismissed_advice.take(), ..Machine::default() };
+        *self =
+            Machine { served: self.served, spot, dismissed_advice: self.dismissed_advice.take(), ..Machine::default() };
     }
 
     fn follow_advice(&mut self, facts: &Facts, rules: &Rules) {
@@ -238,18 +241,20 @@ impl Machine {
         };
 
         // A drill told the cloud nothing, so a real cause starts over.
-        let mut drain = self.drain.filter(|drain| drain.cause != Cause::Drill || cause == Cause::Drill).unwrap_or(Drain {
-            started: now,
-            cause,
-            finished: false,
-            own_bound: now + rules.drain_timeout,
-            cloud_bound: None,
-        });
+        let mut drain =
+            self.drain.filter(|drain| drain.cause != Cause::Drill || cause == Cause::Drill).unwrap_or(Drain {
+                started: now,
+                cause,
+                finished: false,
+                own_bound: now + rules.drain_timeout,
+                cloud_bound: None,
+            });
         drain.cause = cause;
 
         // A hook's expiry is an estimate on the early side, so it never takes the apps' own time to stop.
         let hook_expires = self.hook_expiry(facts, rules).map(|expires| expires.max(now + facts.stop_budget));
-        let bounds = [drain.cloud_bound, self.spot.deadline, departure.and_then(|departure| departure.deadline), hook_expires];
+        let bounds =
+            [drain.cloud_bound, self.spot.deadline, departure.and_then(|departure| departure.deadline), hook_expires];
         drain.cloud_bound = bounds.into_iter().flatten().min();
 
         let held = self.wait.as_ref().is_some_and(|wait| !rules.our_hooks(facts, wait.transition).is_empty());

@@ -41,8 +41,11 @@ fn hooks() -> Vec<Hook> {
 impl Life {
     fn new(seed: u64) -> Self {
         let mut random = Rng::with_seed(seed);
-        let (stage, target) =
-            if random.u8(..4) == 0 { (Stage::WarmWait, Target::WarmPool) } else { (Stage::LaunchWait, Target::InService) };
+        let (stage, target) = if random.u8(..4) == 0 {
+            (Stage::WarmWait, Target::WarmPool)
+        } else {
+            (Stage::LaunchWait, Target::InService)
+        };
         Life {
             random,
             now: Time(1_000_000_000),
@@ -67,8 +70,12 @@ impl Life {
 
     fn disturb(&mut self) {
         match (self.stage, self.random.u8(..40)) {
-            (Stage::InService, 0..=2) => (self.stage, self.target, self.departed) = (Stage::Leaving, Target::Terminated, true),
-            (Stage::InService, 3..=4) => (self.stage, self.target, self.departed) = (Stage::Warming, Target::WarmPool, true),
+            (Stage::InService, 0..=2) => {
+                (self.stage, self.target, self.departed) = (Stage::Leaving, Target::Terminated, true)
+            }
+            (Stage::InService, 3..=4) => {
+                (self.stage, self.target, self.departed) = (Stage::Warming, Target::WarmPool, true)
+            }
             (Stage::InService, 5) => (self.stage, self.target) = (Stage::Standby, Target::Standby),
             (Stage::Leaving, 0..=12) => self.stage = Stage::LeaveWait,
             (Stage::Warming, 0..=12) => self.stage = Stage::WarmWait,
@@ -139,7 +146,8 @@ impl Life {
             let balancer_still_sends = self.facts.current_stage() == Some(Stage::Leaving);
             assert!(was_draining || drain.cause != Cause::ScaleIn || !balancer_still_sends, "drains too early");
         }
-        if self.facts.api_answers && self.target == Target::InService && self.facts.target() == Some(Target::InService) {
+        if self.facts.api_answers && self.target == Target::InService && self.facts.target() == Some(Target::InService)
+        {
             self.departed = false;
         }
         for call in calls {
@@ -198,7 +206,10 @@ fn no_life_drains_without_cause_completes_wrongly_or_stays_drained() {
             life.tick(20);
         }
         life.calm(18);
-        assert!(!matches!(life.stage, Stage::LaunchWait | Stage::LeaveWait | Stage::WarmWait), "seed {seed} hangs in a wait");
+        assert!(
+            !matches!(life.stage, Stage::LaunchWait | Stage::LeaveWait | Stage::WarmWait),
+            "seed {seed} hangs in a wait"
+        );
         life.return_to_service();
         life.calm(2);
         assert_eq!(life.machine.phase(&life.facts), Phase::InService, "seed {seed}");

@@ -97,7 +97,13 @@ impl Wait {
     }
 
     /// The call that is due for one hook: its completion once there is a `verdict`, and heartbeats until that works.
-    pub fn call_for(&mut self, hook: &Hook, verdict: Option<Verdict>, needed_until: Time, now: Time) -> Option<HookCall> {
+    pub fn call_for(
+        &mut self,
+        hook: &Hook,
+        verdict: Option<Verdict>,
+        needed_until: Time,
+        now: Time,
+    ) -> Option<HookCall> {
         let progress = self.hooks.entry(hook.name.clone()).or_default();
         let request = match verdict {
             _ if progress.done => return None,

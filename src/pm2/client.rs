@@ -92,7 +92,8 @@ impl Pm2 {
 
     /// Kept apart from [`Self::list`], so that secrets are read only when a task needs them.
     pub async fn launch_of(&self, app: &str) -> Result<Option<Launch>, Pm2Error> {
-        self.call("list its processes", "getMonitorData", json!({}), LIST_TIMEOUT, |json| listing::launch(json, app)).await
+        self.call("list its processes", "getMonitorData", json!({}), LIST_TIMEOUT, |json| listing::launch(json, app))
+            .await
     }
 
     pub async fn duplicate(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {

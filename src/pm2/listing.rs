@@ -129,7 +129,10 @@ struct Entry<'a> {
 
 impl Entry<'_> {
     fn name(&self) -> String {
-        self.pm2_env.get("name").or_else(|| self.pm2_env.number("name").map(|name| name.to_string())).unwrap_or_default()
+        self.pm2_env
+            .get("name")
+            .or_else(|| self.pm2_env.number("name").map(|name| name.to_string()))
+            .unwrap_or_default()
     }
 
     fn worker(&self) -> Option<Worker> {
@@ -164,7 +167,9 @@ impl Entry<'_> {
             is_module: fields.get("pmx_module") == Some(true),
             is_cluster: fields.text("exec_mode") == "cluster_mode",
             wrapper: self.wrapper(),
-            kill_timeout: millis(kill_timeout.or(environment.number("PM2_KILL_TIMEOUT")).unwrap_or(DEFAULT_KILL_TIMEOUT_MS)),
+            kill_timeout: millis(
+                kill_timeout.or(environment.number("PM2_KILL_TIMEOUT")).unwrap_or(DEFAULT_KILL_TIMEOUT_MS),
+            ),
             has_own_kill_timeout: kill_timeout.is_some_and(|timeout| timeout != DEFAULT_KILL_TIMEOUT_MS),
             listen_timeout: millis(fields.number("listen_timeout").unwrap_or(DEFAULT_LISTEN_TIMEOUT_MS)),
             autoscale_block: environment.get("pm2_autoscale").unwrap_or_default(),
@@ -180,7 +185,8 @@ impl Entry<'_> {
             [flag, line] if flag == "-c" => line.split(' ').next().unwrap_or_default().to_owned(),
             _ => self.pm2_env.text("pm_exec_path"),
         };
-        let program = script.rsplit('/').next()?.trim_end_matches(".js").trim_end_matches(".cjs").trim_end_matches("-cli");
+        let program =
+            script.rsplit('/').next()?.trim_end_matches(".js").trim_end_matches(".cjs").trim_end_matches("-cli");
         ["npm", "npx", "yarn", "pnpm"].into_iter().find(|wrapper| *wrapper == program)
     }
 }
@@ -249,7 +255,8 @@ mod tests {
 
     #[test]
     fn workers_are_ordered_by_the_apps_own_instance_variable() {
-        let entry = |id, number| json!({ "pm2_env": { "name": "a", "pm_id": id, "instance_var": "N", "N": number, "\"": 1 } });
+        let entry =
+            |id, number| json!({ "pm2_env": { "name": "a", "pm_id": id, "instance_var": "N", "N": number, "\"": 1 } });
         let listed = apps(&json!([entry(3, json!("1")), entry(9, json!(0))]).to_string()).unwrap();
         assert_eq!(listed[0].workers.iter().map(|worker| worker.id).collect::<Vec<_>>(), [9, 3]);
     }

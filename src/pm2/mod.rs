@@ -4,5 +4,5 @@ mod client;
 mod frame;
 mod listing;
 
-pub use client::{Pm2, Pm2Error};
+pub use client::Pm2;
 pub use listing::{App, Launch, Worker, WorkerState};

@@ -2,8 +2,8 @@
 
 mod peak;
 mod policy;
-mod replay;
 mod reason;
+mod replay;
 #[cfg(test)]
 mod tests;
 pub mod trace;

@@ -60,7 +60,7 @@ impl Reason {
             Reason::DefaultCeiling => format!("ceiling is 1 on this {cpus}-CPU host; set max_workers"),
             Reason::Draining => "the host is drained or draining".into(),
             Reason::Leaving => "the host is leaving, so no worker is removed".into(),
-            Reason::Stopped => "it is stopped".into(),
+            Reason::Stopped => "it is stopped, or one of its workers is".into(),
             Reason::CrashLooping => "a worker keeps crashing; see pm2 logs".into(),
             Reason::Changing => "workers are starting, stopping or reloading".into(),
             Reason::RunningTask => "the next worker to remove is running a task".into(),

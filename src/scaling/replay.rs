@@ -46,7 +46,8 @@ pub fn replay(rates: Vec<f64>, cores: usize, peak_cores: f64, rules: &ScalingRul
         let host_cpu = share * booted as f64 + 100.0 * (ages.len() - booted) as f64;
         let cpu = |age| if age >= BOOT_SECONDS { share } else { 100.0 };
         let load = Load::of(ages.iter().map(|age| (seconds(age + 1), Some(cpu(*age)))), rules);
-        let limits = Limits { ceiling: rules.ceiling(cores), room: usize::MAX, is_host_busy: is_host_busy(host_cpu, cores) };
+        let limits =
+            Limits { ceiling: rules.ceiling(cores), room: usize::MAX, is_host_busy: is_host_busy(host_cpu, cores) };
         let now = Time(0) + seconds(second as u64 + 1);
         let advice = policy.advise(&load, rules, &limits, now);
 

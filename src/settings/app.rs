@@ -12,7 +12,7 @@ use crate::tasks::{RunOn, Schedule};
 use crate::text::excerpt;
 
 const MOST_TASKS: usize = 100;
-const LONGEST_TASK_NAME: usize = 200;
+pub const LONGEST_TASK_NAME: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DrainMode {

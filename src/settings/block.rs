@@ -82,7 +82,9 @@ pub fn read_entries(
         let typed = excerpt(typed, 60);
         match set(&key, &text) {
             Some(Ok(())) => {}
-            Some(Err(rule)) => mistakes.push(Mistake::new(&key, format!("{place}{typed}{}: {rule}", shown(&key, &text)))),
+            Some(Err(rule)) => {
+                mistakes.push(Mistake::new(&key, format!("{place}{typed}{}: {rule}", shown(&key, &text))))
+            }
             None => {
                 let keys = known.iter().copied().flatten().map(|(name, _)| *name);
                 let nearest = keys.min_by_key(|name| strsim::damerau_levenshtein(name, &typed)).unwrap_or_default();

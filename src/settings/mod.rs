@@ -13,14 +13,14 @@ use std::{fs, io};
 use serde_json::Value;
 use url::Url;
 
-pub use app::{AppSettings, DrainMode, Task};
+pub use app::{AppSettings, DrainMode, LONGEST_TASK_NAME, Task};
 use block::{Block, block, read_entries};
 pub use block::{Entries, Mistake};
 use values::*;
 pub use values::{Ceiling, Provider, ScalingMode, StoreAddress, is_off, keyword};
 
 use crate::home::{Home, MODULE_NAME};
-use crate::lifecycle::{FailureResult, HookSetting};
+use crate::lifecycle::{FailureResult, HookSetting, Rules};
 
 block! {
     /// The scaling keys, which an app's `pm2_autoscale` block may override.
@@ -83,6 +83,19 @@ block! {
     }
 }
 
+impl From<&HostSettings> for Rules {
+    fn from(host: &HostSettings) -> Self {
+        Rules {
+            launch_hook: host.launch_hook.clone(),
+            terminate_hook: host.terminate_hook.clone(),
+            ready_timeout: host.ready_timeout_seconds,
+            failure_result: host.launch_failure_result,
+            drain_timeout: host.drain_timeout_seconds,
+            drain_on_rebalance: host.on_rebalance,
+        }
+    }
+}
+
 impl ScalingRules {
     pub fn floor(&self) -> usize {
         self.min_workers.max(1)
@@ -122,7 +135,8 @@ impl Settings {
         let mut settings = Settings::default();
         let Settings { host, scaling, .. } = &mut settings;
         let known = [ScalingRules::DEFAULTS, HostSettings::DEFAULTS];
-        settings.mistakes = read_entries(entries, "", &known, |key, text| scaling.set(key, text).or_else(|| host.set(key, text)));
+        settings.mistakes =
+            read_entries(entries, "", &known, |key, text| scaling.set(key, text).or_else(|| host.set(key, text)));
 
         // The default would be a guess about somebody's hook.
         if settings.is_bad("launch_hook") {
@@ -140,7 +154,8 @@ impl Settings {
     /// Reads the block that PM2 `handed` to the module, or else the one in the PM2 home. `overrides` win over both.
     pub fn load(home: &Home, handed: Option<&str>, overrides: &Entries) -> Self {
         let stored = stored_entries(home);
-        let handed = handed.and_then(|json| serde_json::from_str::<Entries>(json).ok()).filter(|block| !block.is_empty());
+        let handed =
+            handed.and_then(|json| serde_json::from_str::<Entries>(json).ok()).filter(|block| !block.is_empty());
         let nothing_known = handed.is_none() && stored.is_err();
         let damage = stored.as_ref().err().cloned();
 
@@ -167,7 +182,10 @@ impl Settings {
 pub fn module_entries(home: &Home, module: &str) -> Result<Entries, String> {
     let path = home.settings_file();
     let damaged = |cause: String| {
-        format!("the settings file {} is damaged or unreadable ({cause}); repair it, then run: pm2 restart {MODULE_NAME}", path.display())
+        format!(
+            "the settings file {} is damaged or unreadable ({cause}); repair it, then run: pm2 restart {MODULE_NAME}",
+            path.display()
+        )
     };
     let bytes = match fs::read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Entries::new()),

@@ -96,7 +96,8 @@ fn the_ceiling_follows_the_cpus_the_floor_and_both_names() {
 #[test]
 fn a_bad_task_is_named_and_the_others_are_kept() {
     let task = |name, cron, zone| json!({ "name": name, "cron": cron, "timezone": zone, "command": "true" });
-    let tasks = [task("a", "61 * * * *", "UTC"), task("b", "0 0 * * *", "Mars/Base"), task("c", "0 0 * * *", "europe/london")];
+    let tasks =
+        [task("a", "61 * * * *", "UTC"), task("b", "0 0 * * *", "Mars/Base"), task("c", "0 0 * * *", "europe/london")];
     let parsed = app(Value::Null, json!({ "tasks": tasks }), json!({}));
     assert_eq!(parsed.tasks.iter().map(|task| &task.keys.name).collect::<Vec<_>>(), ["c"]);
     assert!(parsed.mistakes[0].message.starts_with("app \"web\", task \"a\": cron"));
@@ -106,7 +107,10 @@ fn a_bad_task_is_named_and_the_others_are_kept() {
 
 #[test]
 fn random_input_is_accepted_or_reported_and_never_panics() {
-    let pieces = ["-", "1", "0", ".", "e9", "%", " ", "\"", "'", "é", "İ", "nan", "inf", "s", "m", "*", "/", ",", "[", "{", "s3://", "http://", "\0", "L", "#"];
+    let pieces = [
+        "-", "1", "0", ".", "e9", "%", " ", "\"", "'", "é", "İ", "nan", "inf", "s", "m", "*", "/", ",", "[", "{",
+        "s3://", "http://", "\0", "L", "#",
+    ];
     let mut random = fastrand::Rng::with_seed(7);
     let keys: Vec<_> = defaults().map(|(key, _)| key).chain(["tasks", "ready_url", "drain_order", "é"]).collect();
     for _ in 0..5000 {
@@ -118,7 +122,9 @@ fn random_input_is_accepted_or_reported_and_never_panics() {
         let task = json!({ "tasks": [{ "name": "t", "cron": cron, "command": "true" }] });
         for (autoscale, lifecycle) in [(block.clone(), task), (json!(value), block)] {
             let parsed = AppSettings::parse("web", &autoscale, &lifecycle, &typed);
-            assert!(parsed.scaling.floor() >= 1 && parsed.mistakes.iter().all(|mistake| mistake.message.contains("web")));
+            assert!(
+                parsed.scaling.floor() >= 1 && parsed.mistakes.iter().all(|mistake| mistake.message.contains("web"))
+            );
         }
     }
 }

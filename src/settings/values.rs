@@ -138,7 +138,9 @@ pub fn scaling_mode(text: &str) -> Parsed<ScalingMode> {
     match switch(text) {
         Ok(true) => Ok(ScalingMode::On),
         Ok(false) => Ok(ScalingMode::Off),
-        Err(_) => one_of(text, &[("on", ScalingMode::On), ("observe", ScalingMode::Observe), ("off", ScalingMode::Off)]),
+        Err(_) => {
+            one_of(text, &[("on", ScalingMode::On), ("observe", ScalingMode::Observe), ("off", ScalingMode::Off)])
+        }
     }
 }
 
@@ -192,7 +194,8 @@ pub struct StoreAddress {
 }
 
 pub fn store_address(text: &str) -> Parsed<Option<StoreAddress>> {
-    const RULE: &str = "must be s3://bucket/prefix or oss://bucket/prefix, with ?region=NAME if the bucket is elsewhere";
+    const RULE: &str =
+        "must be s3://bucket/prefix or oss://bucket/prefix, with ?region=NAME if the bucket is elsewhere";
     let Some(url) = address(text, &["s3", "oss"], RULE)? else { return Ok(None) };
     let plain = |name: &str| name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
     let bucket = url.host_str().unwrap_or_default().to_lowercase();

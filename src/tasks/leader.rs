@@ -63,17 +63,26 @@ pub fn standing(view: &View, own_id: &str, phase: Phase) -> Standing {
         View::Outside { confirmed_for, .. } if *confirmed_for >= OUTSIDE_CONFIRMED_AFTER => {
             alone(Some(true), Some(0), "this host leads itself, since it has been in no group for five minutes")
         }
-        View::Outside { .. } => alone(None, Some(0), "this host is in no group so far; it leads itself after five minutes of that"),
-        View::Unreadable(cause) => {
-            Standing { scope: Scope::Unknown, ..alone(None, Some(LAST_RANK), &format!("the member list cannot be read: {cause}")) }
+        View::Outside { .. } => {
+            alone(None, Some(0), "this host is in no group so far; it leads itself after five minutes of that")
         }
+        View::Unreadable(cause) => Standing {
+            scope: Scope::Unknown,
+            ..alone(None, Some(LAST_RANK), &format!("the member list cannot be read: {cause}"))
+        },
         View::Member(fleet) => among(fleet, own_id, phase == Phase::InService),
     };
     if phase == Phase::InService {
         return standing;
     }
     let leader = standing.leader.filter(|leader| leader != own_id);
-    Standing { is_leader: Some(false), leader, rank: None, scope: standing.scope, reason: format!("this host is {}", word(phase)) }
+    Standing {
+        is_leader: Some(false),
+        leader,
+        rank: None,
+        scope: standing.scope,
+        reason: format!("this host is {}", word(phase)),
+    }
 }
 
 fn among(fleet: &Fleet, own_id: &str, in_service: bool) -> Standing {
@@ -105,7 +114,8 @@ mod tests {
 
     #[test]
     fn the_lowest_serving_id_leads_unless_it_is_leaving() {
-        let view = View::Member(Fleet { scope: Scope::Group, name: "g".into(), serving: vec!["i-c".into(), "i-b".into()] });
+        let view =
+            View::Member(Fleet { scope: Scope::Group, name: "g".into(), serving: vec!["i-c".into(), "i-b".into()] });
         assert_eq!(place(&view, "i-b", Phase::InService), (Some(true), Some(0)));
         assert_eq!(place(&view, "i-c", Phase::InService), (Some(false), Some(1)));
         assert_eq!(place(&view, "i-a", Phase::InService), (Some(false), Some(5)));

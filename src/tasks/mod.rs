@@ -11,4 +11,4 @@ mod slot;
 pub use claim::{Claim, ClaimStore, Claimed};
 pub use leader::{Fleet, Scope, Standing, View, standing};
 pub use schedule::{Agenda, Schedule};
-pub use slot::{Decision, RunOn, Situation, decide, latest_start};
+pub use slot::{Decision, RunOn, STILL_RUNNING, Situation, decide};

@@ -18,6 +18,8 @@ use crate::files::{create_private_directory, write_atomically};
 use crate::host::ProcessId;
 use crate::time::{Time, millis, seconds};
 
+/// The hidden command of `pm2-lifecycle` that runs [`serve`].
+pub const COMMAND: &str = "run-job";
 const FORMAT_VERSION: u32 = 1;
 /// Between SIGTERM and SIGKILL.
 const KILL_GRACE: Duration = seconds(2);
@@ -56,7 +58,8 @@ impl Ending {
 
     /// `None` for a success.
     pub fn failure(&self) -> Option<String> {
-        let name = |number| Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string());
+        let name =
+            |number| Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string());
         (self.fault.clone())
             .or(self.signal.map(|number| format!("killed by {}", name(number))))
             .or(self.exit_code.filter(|code| *code != 0).map(|code| format!("exit code {code}")))
@@ -80,11 +83,12 @@ impl Handle {
         // In this order, since the result is written just before the process ends.
         let alive = self.process.is_alive();
         let written = fs::read(&self.result_file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        written.or_else(|| (!alive).then(|| Ending::new(None, None, Some("its process ended and left no result".into()))))
+        written
+            .or_else(|| (!alive).then(|| Ending::new(None, None, Some("its process ended and left no result".into()))))
     }
 
     pub fn ask_to_stop(&self) {
-        File::create(stop_file(&self.result_file)).ok();
+        write_atomically(&stop_file(&self.result_file), b"").ok();
     }
 
     pub fn clean_up(&self) {

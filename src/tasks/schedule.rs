@@ -32,11 +32,19 @@ impl Schedule {
             .fixed_time_rule(FixedTimeRule::NoWildcard)
             .build();
         let fields = cron.split_whitespace().collect::<Vec<_>>().join(" ");
-        let refused = |cause: String| format!("cron = {:?}: {cause}; give five fields, or six with seconds first", excerpt(cron, 60));
+        let refused = |cause: String| {
+            format!("cron = {:?}: {cause}; give five fields, or six with seconds first", excerpt(cron, 60))
+        };
         let schedule = Schedule {
-            cron: parser.parse(&fields).map_err(|error| refused(excerpt(error.to_string().trim_end_matches('.'), 120)))?,
-            zone: TimeZone::get(&zone.replace(' ', "_"))
-                .map_err(|_| format!("timezone = {:?}: not in this host's time zone database; use a name such as Europe/London", excerpt(zone, 60)))?,
+            cron: parser
+                .parse(&fields)
+                .map_err(|error| refused(excerpt(error.to_string().trim_end_matches('.'), 120)))?,
+            zone: TimeZone::get(&zone.replace(' ', "_")).map_err(|_| {
+                format!(
+                    "timezone = {:?}: not in this host's time zone database; use a name such as Europe/London",
+                    excerpt(zone, 60)
+                )
+            })?,
             text: format!("{fields} {zone}"),
         };
         schedule.next_after(Time(0)).ok_or_else(|| refused("no date ever matches".into()))?;
@@ -51,7 +59,7 @@ impl Schedule {
 }
 
 /// One task's place in its schedule. The cursor only moves forward, so a step of the clock repeats no slot.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Agenda {
     schedule: String,
     /// Every slot up to here has been opened.

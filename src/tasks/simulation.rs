@@ -152,7 +152,8 @@ impl World {
                         Claimed::Undecided(_) => continue,
                         // The module dies between the claim and the run; the slot is still open when it is back.
                         Claimed::Won if self.random.u16(..500) == 0 => {
-                            self.dead_tokens.insert(std::mem::replace(&mut host.token, self.random.u64(..)).to_string());
+                            self.dead_tokens
+                                .insert(std::mem::replace(&mut host.token, self.random.u64(..)).to_string());
                             continue;
                         }
                         claimed => claimed == Claimed::Won,
@@ -172,12 +173,14 @@ impl World {
             tally.doubled += usize::from(runs > 1);
             if runs == 0 {
                 let claim = self.store.objects.borrow().get(&slot.to_string()).cloned();
-                let token = claim.map(|body| serde_json::from_slice::<serde_json::Value>(&body).unwrap()["token"].clone());
+                let token =
+                    claim.map(|body| serde_json::from_slice::<serde_json::Value>(&body).unwrap()["token"].clone());
                 let died = token.is_some_and(|token| self.dead_tokens.contains(token.as_str().unwrap()));
                 let chances = (slot + TICK..slot + CATCH_UP.as_millis() as i64).step_by(TICK as usize);
                 tally.missed += 1;
                 tally.winner_died += usize::from(died);
-                tally.store_down += usize::from(!died && chances.into_iter().all(|tick| self.down_ticks.contains(&tick)));
+                tally.store_down +=
+                    usize::from(!died && chances.into_iter().all(|tick| self.down_ticks.contains(&tick)));
             }
         }
         tally

@@ -13,6 +13,8 @@ const GRACE: Duration = seconds(10);
 /// Without claims, a late answer about the leader may come after another host has run the slot.
 const UNCLAIMED_PATIENCE: Duration = seconds(20);
 
+pub const STILL_RUNNING: &str = "the task is still running for an earlier slot";
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RunOn {
@@ -63,7 +65,7 @@ pub fn decide(due: Time, situation: &Situation, now: Time) -> Decision {
     let overlaps = running_since.is_some_and(|since| since < due);
     match standing {
         _ if overlaps && claims => Decision::ClaimAndSkip,
-        _ if overlaps => Decision::Skip("the previous run is still going".into()),
+        _ if overlaps => Decision::Skip(STILL_RUNNING.into()),
         // An older slot is being caught up, and this one takes its turn.
         _ if running_since.is_some() => Decision::Wait,
         None => Decision::Run,

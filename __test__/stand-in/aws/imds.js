@@ -37,7 +37,7 @@ function route(instance, request) {
   if (request.method !== 'GET') return { status: 405 }
 
   const token = request.headers['x-aws-ec2-metadata-token']
-  const allowed = token === undefined ? instance.metadataVersion !== 'v2' : instance.tokens.has(String(token))
+  const allowed = token === undefined ? !instance.metadataVersion.startsWith('v2') : instance.tokens.has(String(token))
   if (!allowed) return { status: 401, headers: { connection: 'close' } }
 
   const body = itemAt(instance, request.url.pathname)
@@ -46,7 +46,7 @@ function route(instance, request) {
 
 /** @type {typeof answerMetadata} */
 function issueToken(instance, { headers }) {
-  if (instance.metadataVersion === 'hop_limit') return 'hang'
+  if (instance.metadataVersion.endsWith('hop_limit')) return 'hang'
   if (instance.metadataVersion === 'v1' || headers['x-forwarded-for']) return { status: 403 }
   const ttl = Number(headers[TTL_HEADER])
   if (!Number.isInteger(ttl) || ttl < 1 || ttl > MAX_TTL_SECONDS) return { status: 400 }

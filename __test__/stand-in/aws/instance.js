@@ -24,7 +24,10 @@ class Instance {
   proceed = (/** @type {string} */ _result) => {}
 
   metadataUrl = ''
-  /** @type {'v2' | 'v1' | 'hop_limit'} `v1` refuses token requests; behind the hop limit they get no answer */
+  /**
+   * `v1` refuses token requests. Behind a hop limit they get no answer, and only `v2_hop_limit` needs a token.
+   * @type {'v2' | 'v1' | 'hop_limit' | 'v2_hop_limit'}
+   */
   metadataVersion = 'v2'
   /** @type {import('../metadata-faults.js').MetadataFault | null} */
   metadataFault = null

@@ -21,6 +21,8 @@ pub struct Action {
     /// On the early side: the API does not say when the wait began, nor what heartbeats others have sent.
     expires: Time,
     heartbeats_left: u32,
+    /// Once this host is done it sends no heartbeat for a batch, whether or not it could say so.
+    is_done: bool,
     /// What our tag says, once it is written.
     pub marked: Option<Verdict>,
 }
@@ -47,7 +49,7 @@ impl Alibaba {
         let now = Time::now();
         let mut expires = action.expires;
         let is_due = action.heartbeats_left > 0 && expires.since(now) < hook.timeout * 2 / 3;
-        if is_due && action.marked.is_none() && self.is_our_turn(&action).await? {
+        if is_due && !action.is_done && self.is_our_turn(&action).await? {
             // Longer than the hook's own timeout only when the heartbeats left would not otherwise last.
             let stretched = needed_until.since(now) * 2 / action.heartbeats_left;
             let timeout = hook.timeout.max(stretched).as_secs().clamp(30, 21_600);
@@ -59,7 +61,9 @@ impl Alibaba {
                 }
                 Err(error) => return Err(error),
             }
-            self.change_action(hook, |action| (action.expires, action.heartbeats_left) = (expires, action.heartbeats_left.saturating_sub(1)));
+            self.change_action(hook, |action| {
+                (action.expires, action.heartbeats_left) = (expires, action.heartbeats_left.saturating_sub(1))
+            });
         }
         Ok(if action.peers.is_empty() && action.heartbeats_left > 0 { Hold::Extendable } else { Hold::Until(expires) })
     }
@@ -68,18 +72,26 @@ impl Alibaba {
         let action = self.action(group, hook).await?;
         let mut verdict = own;
         if !action.peers.is_empty() {
+            self.change_action(hook, |action| action.is_done = true);
             let left_alone = |error: CloudError| {
                 let shared = format!("the action is shared with {}", counted(action.peers.len(), "other instance"));
-                CloudError { message: format!("{shared} and is left to its timeout unless this works: {error}"), ..error }
+                CloudError {
+                    message: format!("{shared} and is left to its timeout unless this works: {error}"),
+                    ..error
+                }
             };
             if action.marked != Some(own) {
                 self.mark(&action, own).await.map_err(left_alone)?;
                 self.change_action(hook, |action| action.marked = Some(own));
             }
-            match batch_barrier(own, &self.peers(&action).await.map_err(left_alone)?) {
+            let peers = self.peers(&action).await.map_err(left_alone)?;
+            match batch_barrier(own, &peers) {
                 Barrier::Complete(joint) => verdict = joint,
                 Barrier::WaitFor(silent) => {
-                    return Ok(Completion::Later(format!("waiting for {} of the shared action", counted(silent, "other instance"))));
+                    let ids = action.peers.iter().zip(peers).filter(|(_, peer)| *peer == Peer::Silent);
+                    let some = ids.map(|(id, _)| id.as_str()).take(3).collect::<Vec<_>>().join(", ");
+                    let others = counted(silent, "other instance");
+                    return Ok(Completion::Later(format!("the shared action waits for {others} ({some})")));
                 }
             }
         }
@@ -99,7 +111,11 @@ impl Alibaba {
 
     pub(super) async fn send_heartbeat(&self, hook_id: &str, token: &str, timeout: u64) -> Result<()> {
         // This call alone begins its parameters in lower case.
-        let query = parameters([("lifecycleHookId", hook_id), ("lifecycleActionToken", token), ("heartbeatTimeout", &timeout.to_string())]);
+        let query = parameters([
+            ("lifecycleHookId", hook_id),
+            ("lifecycleActionToken", token),
+            ("heartbeatTimeout", &timeout.to_string()),
+        ]);
         self.api.call(ESS, "RecordLifecycleActionHeartbeat", query).await.map(drop)
     }
 
@@ -132,20 +148,29 @@ impl Alibaba {
             return Ok(known.clone());
         }
         if hook.id.is_empty() {
-            return Err(CloudError::new(Fault::Other, format!("the id of hook {:?} is unknown, since the hooks cannot be read", hook.name)));
+            return Err(CloudError::new(
+                Fault::Other,
+                format!("the id of hook {:?} is unknown, since the hooks cannot be read", hook.name),
+            ));
         }
         let own = self.api.instance_id().await?;
         for activity in self.running_activities(group).await? {
             let ours = |action: &Pending| {
-                action.lifecycle_hook_id == hook.id && action.lifecycle_action_status == "Pending" && action.instance_ids.contains(&own)
+                action.lifecycle_hook_id == hook.id
+                    && action.lifecycle_action_status == "Pending"
+                    && action.instance_ids.contains(&own)
             };
-            let Some(found) = self.pending_actions(&activity.scaling_activity_id).await?.into_iter().find(ours) else { continue };
+            let Some(found) = self.pending_actions(&activity.scaling_activity_id).await?.into_iter().find(ours) else {
+                continue;
+            };
+            let began = activity.start_time.as_deref().and_then(Time::parse).max(self.not_waiting_at.get());
             let action = Action {
-                expires: activity.start_time.as_deref().and_then(Time::parse).unwrap_or_else(Time::now) + hook.timeout,
+                expires: began.unwrap_or_else(Time::now) + hook.timeout,
                 activity: activity.scaling_activity_id,
                 token: found.lifecycle_action_token,
                 peers: found.instance_ids.into_iter().filter(|id| *id != own).collect(),
                 heartbeats_left: MOST_HEARTBEATS,
+                is_done: false,
                 marked: None,
             };
             return Ok(self.actions.borrow_mut().entry(hook.id.clone()).or_insert(action).clone());
@@ -159,7 +184,11 @@ impl Alibaba {
     }
 
     async fn pending_actions(&self, activity: &str) -> Result<Vec<Pending>> {
-        let filter = parameters([("ScalingActivityId", activity), ("LifecycleActionStatus", "Pending"), ("MaxResults", &PAGE_SIZE.to_string())]);
+        let filter = parameters([
+            ("ScalingActivityId", activity),
+            ("LifecycleActionStatus", "Pending"),
+            ("MaxResults", &PAGE_SIZE.to_string()),
+        ]);
         self.api.token_pages(ESS, "DescribeLifecycleActions", "/LifecycleActions", filter).await
     }
 

@@ -50,7 +50,11 @@ pub struct Api {
 
 impl Api {
     pub fn new(settings: &Settings, metadata: Option<Metadata>) -> Self {
-        Api { metadata, api_url: api_fault(settings).map(|()| settings.host.api_url.clone()), keys: KeyCache::default() }
+        Api {
+            metadata,
+            api_url: api_fault(settings).map(|()| settings.host.api_url.clone()),
+            keys: KeyCache::default(),
+        }
     }
 
     pub fn metadata(&self) -> Result<&Metadata> {
@@ -68,7 +72,7 @@ impl Api {
         if let (Some(access_key_id), Some(secret_access_key)) = (named("ACCESS_KEY_ID"), named("ACCESS_KEY_SECRET")) {
             return Ok(RoleKeys { access_key_id, secret_access_key, token: named("SECURITY_TOKEN"), expiration: None });
         }
-        self.keys.get(self.metadata()?.role_keys("meta-data/ram/security-credentials/", named("ECS_METADATA"))).await
+        self.keys.get(self.metadata()?.role_keys("RAM", named("ECS_METADATA"))).await
     }
 
     pub async fn call(&self, service: Service, action: &str, mut query: Pairs) -> Result<Value> {
@@ -94,7 +98,11 @@ impl Api {
             headers.extend(parameters([("x-acs-security-token", token), ("x-acs-accesskey-id", &keys.access_key_id)]));
         }
         let signature = authorization("POST", &query, &headers, "", &keys.access_key_id, &keys.secret_access_key);
-        headers.extend(parameters([("authorization", &signature), ("accept", "application/json"), ("content-length", "0")]));
+        headers.extend(parameters([
+            ("authorization", &signature),
+            ("accept", "application/json"),
+            ("content-length", "0"),
+        ]));
 
         let request = http_client(Proxy::FromEnvironment, &url).map_err(unreachable)?.post(url);
         let request = headers.iter().fold(request, |request, (name, value)| request.header(name, value));
@@ -111,13 +119,19 @@ impl Api {
     }
 
     /// Every item of an ESS list that pages by number.
-    pub async fn numbered_pages<T: DeserializeOwned>(&self, action: &str, list: &str, mut query: Pairs) -> Result<Vec<T>> {
+    pub async fn numbered_pages<T: DeserializeOwned>(
+        &self,
+        action: &str,
+        list: &str,
+        mut query: Pairs,
+    ) -> Result<Vec<T>> {
         let mut items = Vec::new();
         for number in 1..=MOST_PAGES {
             query.extend(parameters([("PageNumber", &number.to_string()), ("PageSize", &PAGE_SIZE.to_string())]));
             let reply = self.call(ESS, action, query.clone()).await?;
             let page: Vec<T> = items_of(action, &reply, list)?;
-            let is_last = page.is_empty() || items.len() + page.len() >= reply["TotalCount"].as_u64().unwrap_or_default() as usize;
+            let is_last = page.is_empty()
+                || items.len() + page.len() >= reply["TotalCount"].as_u64().unwrap_or_default() as usize;
             items.extend(page);
             if is_last {
                 return Ok(items);
@@ -127,7 +141,13 @@ impl Api {
     }
 
     /// Every item of a list that pages by token.
-    pub async fn token_pages<T: DeserializeOwned>(&self, service: Service, action: &str, list: &str, mut query: Pairs) -> Result<Vec<T>> {
+    pub async fn token_pages<T: DeserializeOwned>(
+        &self,
+        service: Service,
+        action: &str,
+        list: &str,
+        mut query: Pairs,
+    ) -> Result<Vec<T>> {
         let mut items = Vec::new();
         for _ in 0..MOST_PAGES {
             let reply = self.call(service, action, query.clone()).await?;
@@ -143,7 +163,8 @@ impl Api {
 
 /// `list` is a JSON pointer. A reply without the list must not read as an empty one, unless it counts no items.
 fn items_of<T: DeserializeOwned>(action: &str, reply: &Value, list: &str) -> Result<Vec<T>> {
-    let unreadable = |cause: String| CloudError::new(Fault::Other, format!("{action} gave an unexpected answer: {cause}"));
+    let unreadable =
+        |cause: String| CloudError::new(Fault::Other, format!("{action} gave an unexpected answer: {cause}"));
     match reply.pointer(list) {
         Some(items) => serde_json::from_value(items.clone()).map_err(|error| unreadable(error.to_string())),
         None if reply["TotalCount"] == 0 => Ok(Vec::new()),
@@ -162,7 +183,14 @@ pub fn fault(code: &str) -> Fault {
         Fault::Throttled
     } else if starts(&["Forbidden", "NoPermission", "AccessDenied"]) {
         Fault::Denied
-    } else if starts(&["InvalidSecurityToken", "SecurityTokenExpired", "InvalidAccessKeyId", "InvalidTimeStamp", "Signature", "IncompleteSignature"]) {
+    } else if starts(&[
+        "InvalidSecurityToken",
+        "SecurityTokenExpired",
+        "InvalidAccessKeyId",
+        "InvalidTimeStamp",
+        "Signature",
+        "IncompleteSignature",
+    ]) {
         Fault::Credentials
     } else if starts(&["LifecycleHookIdAndLifecycleActionToken"]) {
         Fault::NoAction

@@ -39,7 +39,9 @@ struct ListedHook {
 impl ListedHook {
     fn active(self) -> Option<Hook> {
         let transition = match self.lifecycle_transition.as_str() {
-            _ if self.lifecycle_hook_status.is_some_and(|status| status.eq_ignore_ascii_case("inactive")) => return None,
+            _ if self.lifecycle_hook_status.is_some_and(|status| status.eq_ignore_ascii_case("inactive")) => {
+                return None;
+            }
             "SCALE_OUT" => Transition::Launch,
             "SCALE_IN" => Transition::Terminate,
             _ => return None,
@@ -50,7 +52,11 @@ impl ListedHook {
             transition,
             timeout: seconds(self.heartbeat_timeout.unwrap_or(600).clamp(1, 21_600)),
             // At scale-out, ROLLBACK acts as ABANDON.
-            default_result: if self.default_result.is_none_or(|result| result == "CONTINUE") { Verdict::Continue } else { Verdict::Abandon },
+            default_result: if self.default_result.is_none_or(|result| result == "CONTINUE") {
+                Verdict::Continue
+            } else {
+                Verdict::Abandon
+            },
             notifies: self.notification_arn.is_some_and(|target| !target.is_empty()),
         })
     }
@@ -86,7 +92,12 @@ impl Alibaba {
         const MOST_IDS: usize = 20;
         let mut found = Vec::new();
         for some in ids.chunks(MOST_IDS) {
-            found.extend(self.instances(numbered("InstanceIds", some)).await?.into_iter().filter(|instance| some.contains(&instance.instance_id)));
+            found.extend(
+                self.instances(numbered("InstanceIds", some))
+                    .await?
+                    .into_iter()
+                    .filter(|instance| some.contains(&instance.instance_id)),
+            );
         }
         Ok(found)
     }
@@ -100,6 +111,7 @@ impl Hooks for Alibaba {
     }
 
     async fn membership(&self) -> Result<Membership> {
+        let asked_at = Time::now();
         let own = self.instances_among(&[self.api.instance_id().await?]).await?.pop();
         let membership = own.map_or(Membership::OUTSIDE, |own| Membership {
             stage: stage(&own.lifecycle_state),
@@ -108,13 +120,15 @@ impl Hooks for Alibaba {
         });
         if !matches!(membership.stage, Stage::LaunchWait | Stage::LeaveWait) {
             self.actions.borrow_mut().clear();
+            self.not_waiting_at.set(Some(asked_at));
         }
         Ok(membership)
     }
 
     async fn hooks(&self, group: &str) -> Result<Vec<Hook>> {
         let filter = parameters([("ScalingGroupId", group)]);
-        let listed: Vec<ListedHook> = self.api.numbered_pages("DescribeLifecycleHooks", "/LifecycleHooks", filter).await?;
+        let listed: Vec<ListedHook> =
+            self.api.numbered_pages("DescribeLifecycleHooks", "/LifecycleHooks", filter).await?;
         Ok(listed.into_iter().filter_map(ListedHook::active).collect())
     }
 
@@ -136,7 +150,11 @@ impl Members for Alibaba {
             stage(&member.lifecycle_state) == Stage::InService
                 && member.health_status.as_ref().is_some_and(|health| health.eq_ignore_ascii_case("healthy"))
         });
-        Ok(Fleet { scope: Scope::Group, name: group.to_owned(), serving: serving.map(|member| member.instance_id).collect() })
+        Ok(Fleet {
+            scope: Scope::Group,
+            name: group.to_owned(),
+            serving: serving.map(|member| member.instance_id).collect(),
+        })
     }
 }
 
@@ -147,7 +165,8 @@ impl Balancers for Alibaba {
         let groups: Vec<Value> = self.api.numbered_pages("DescribeScalingGroups", "/ScalingGroups", filter).await?;
         let kinds = ["LoadBalancerIds", "VServerGroups", "AlbServerGroups", "ServerGroups"];
         let mut own = groups.iter().filter(|listed| listed["ScalingGroupId"] == group);
-        let others = own.any(|listed| kinds.iter().any(|kind| listed[kind].as_array().is_some_and(|list| !list.is_empty())));
+        let others =
+            own.any(|listed| kinds.iter().any(|kind| listed[kind].as_array().is_some_and(|list| !list.is_empty())));
         // ESS takes an instance out of its balancers at once, and states no delay.
         Ok(Balancing { target_groups: Vec::new(), others, delay: Some(Duration::ZERO) })
     }

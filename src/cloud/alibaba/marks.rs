@@ -34,7 +34,9 @@ impl Alibaba {
         let tags = self.read_tags(&action.peers).await?;
         let verdict_of = |id: &String| {
             let tag = tags.iter().find(|tag| tag.resource_id == *id && tag.tag_key == MODULE_NAME)?;
-            [Verdict::Continue, Verdict::Abandon].into_iter().find(|verdict| tag.tag_value == Some(mark_text(&action.activity, *verdict)))
+            [Verdict::Continue, Verdict::Abandon]
+                .into_iter()
+                .find(|verdict| tag.tag_value == Some(mark_text(&action.activity, *verdict)))
         };
         let unmarked: Vec<String> = action.peers.iter().filter(|id| verdict_of(id).is_none()).cloned().collect();
         let present = self.instances_among(&unmarked).await?;
@@ -55,7 +57,12 @@ impl Alibaba {
     }
 
     pub(super) async fn write_tag(&self, instance: &str, value: &str) -> Result<()> {
-        let query = parameters([("ResourceType", "instance"), ("ResourceId.1", instance), ("Tag.1.Key", MODULE_NAME), ("Tag.1.Value", value)]);
+        let query = parameters([
+            ("ResourceType", "instance"),
+            ("ResourceId.1", instance),
+            ("Tag.1.Key", MODULE_NAME),
+            ("Tag.1.Value", value),
+        ]);
         self.api.call(ECS, "TagResources", query).await.map(drop)
     }
 

@@ -8,7 +8,7 @@ mod oss;
 mod policy;
 mod signer;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
@@ -30,6 +30,8 @@ pub struct Alibaba {
     poll_period: Duration,
     /// The pending action of each hook, by the hook's id.
     actions: RefCell<HashMap<String, actions::Action>>,
+    /// When the instance was last seen outside a wait state: no wait began earlier.
+    not_waiting_at: Cell<Option<Time>>,
 }
 
 impl Alibaba {
@@ -37,7 +39,12 @@ impl Alibaba {
     pub fn new(settings: &Settings, on_ecs: bool) -> Self {
         let address = settings.host.metadata_url.clone().or_else(|| METADATA_ADDRESS.parse().ok()).filter(|_| on_ecs);
         let metadata = address.map(|address| Metadata::new(address, "x-aliyun-ecs-metadata-token"));
-        Alibaba { api: Rc::new(Api::new(settings, metadata)), poll_period: settings.host.api_poll_seconds, actions: RefCell::default() }
+        Alibaba {
+            api: Rc::new(Api::new(settings, metadata)),
+            poll_period: settings.host.api_poll_seconds,
+            actions: RefCell::default(),
+            not_waiting_at: Cell::default(),
+        }
     }
 
     pub fn claim_store(&self, address: &StoreAddress) -> oss::OssClaims {
@@ -51,12 +58,16 @@ impl Notices for Alibaba {
         self.api.metadata()?.identity().await
     }
 
+    fn spot_warning(&self) -> Duration {
+        seconds(300)
+    }
+
     async fn interruption(&self) -> Result<Option<Interruption>> {
         const PATH: &str = "meta-data/instance/spot/termination-time";
         let metadata = self.api.metadata()?;
         let Some(at_text) = metadata.text(PATH).await? else { return Ok(None) };
         let at = Time::parse(&at_text).ok_or_else(|| metadata.unexpected(PATH, &at_text))?;
-        Ok(Some(Interruption { action: "terminate".into(), at, at_text, longest_warning: seconds(300) }))
+        Ok(Some(Interruption { action: "terminate".into(), at, at_text, longest_warning: self.spot_warning() }))
     }
 }
 

@@ -43,7 +43,10 @@ impl OssClaims {
     fn refuse_if_unsound(&self) -> Result<(), String> {
         if self.is_sound.get() == Some(false) {
             let advice = "use a bucket on which versioning was never enabled";
-            return Err(format!("{} is refused: the bucket is versioned, so every host would win every claim; {advice}", self.name()));
+            return Err(format!(
+                "{} is refused: the bucket is versioned, so every host would win every claim; {advice}",
+                self.name()
+            ));
         }
         Ok(())
     }
@@ -57,7 +60,13 @@ impl OssClaims {
         self.refuse_if_unsound().map(|()| reply.status().is_success())
     }
 
-    async fn request(&self, permission: &str, method: Method, key: &str, body: &[u8]) -> Result<http::Response<String>, String> {
+    async fn request(
+        &self,
+        permission: &str,
+        method: Method,
+        key: &str,
+        body: &[u8],
+    ) -> Result<http::Response<String>, String> {
         let action = format!("{permission} on {}", self.name());
         let request = self.signed(method, key, body).await.map_err(|error| format!("{action} failed: {error}"))?;
         let reply = fetch(request).await.map_err(|cause| CloudError::unreachable(&action, &cause).message)?;
@@ -80,10 +89,14 @@ impl OssClaims {
             Some(url) => format!("{}/{bucket}", url.as_str().trim_end_matches('/')),
             None => default_address(bucket, &region, named_region.is_none()),
         };
-        let path: String = format!("{prefix}{key}").split('/').map(|part| format!("/{}", utf8_percent_encode(part, RESERVED))).collect();
+        let path: String = format!("{prefix}{key}")
+            .split('/')
+            .map(|part| format!("/{}", utf8_percent_encode(part, RESERVED)))
+            .collect();
         let url = Url::parse(&format!("{base}{path}"))?;
 
-        let request = http::Request::builder().method(method).uri(url.as_str()).header("x-oss-forbid-overwrite", "true");
+        let request =
+            http::Request::builder().method(method).uri(url.as_str()).header("x-oss-forbid-overwrite", "true");
         let (mut parts, ()) = request.body(())?.into_parts();
         let keys = self.api.credentials().await?;
         let credential = Credential {
@@ -94,7 +107,10 @@ impl OssClaims {
         };
         let signer = RequestSigner::new(bucket).with_region(region).with_signing_version(SigningVersion::V4);
         signer.sign_request(&Context::new(), &mut parts, Some(&credential), None).await?;
-        Ok(http_client(Proxy::FromEnvironment, &url)?.request(parts.method, url).headers(parts.headers).body(body.to_vec()))
+        Ok(http_client(Proxy::FromEnvironment, &url)?
+            .request(parts.method, url)
+            .headers(parts.headers)
+            .body(body.to_vec()))
     }
 }
 

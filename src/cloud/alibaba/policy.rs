@@ -9,8 +9,10 @@ use crate::lifecycle::{Balancing, Verdict};
 use crate::settings::Settings;
 
 pub fn policy(settings: &Settings) -> Value {
-    let allow = |actions: &[&str], resource: &str| json!({ "Effect": "Allow", "Action": actions, "Resource": resource });
-    let mut statements = vec![allow(&["ess:DescribeScalingInstances", "ess:DescribeScalingGroups", "ess:DescribeLifecycleHooks"], "*")];
+    let allow =
+        |actions: &[&str], resource: &str| json!({ "Effect": "Allow", "Action": actions, "Resource": resource });
+    let mut statements =
+        vec![allow(&["ess:DescribeScalingInstances", "ess:DescribeScalingGroups", "ess:DescribeLifecycleHooks"], "*")];
     if uses_hooks(settings) {
         let actions = [
             "ess:DescribeScalingActivities",
@@ -22,7 +24,10 @@ pub fn policy(settings: &Settings) -> Value {
         statements.extend([allow(&actions, "*"), allow(&["ecs:TagResources"], "acs:ecs:*:*:instance/*")]);
     }
     if let Some(store) = settings.host.claim_store.as_ref().filter(|store| store.provider == Provider::Alibaba) {
-        statements.push(allow(&["oss:PutObject", "oss:GetObject"], &format!("acs:oss:*:*:{}/{}*", store.bucket, store.prefix)));
+        statements.push(allow(
+            &["oss:PutObject", "oss:GetObject"],
+            &format!("acs:oss:*:*:{}/{}*", store.bucket, store.prefix),
+        ));
     }
     json!({ "Version": "1", "Statement": statements })
 }

@@ -41,7 +41,14 @@ fn every_signature_made_by_alibabas_own_sdk_is_reproduced() {
         let input = |name: &str| vector["inputs"][name].as_str().unwrap();
         for expected in [&vector["captured"], &vector["minimal"]] {
             let (query, headers) = (pairs(&vector["inputs"]["query"]), pairs(&expected["signed_headers"]));
-            let signed = authorization(input("method"), &query, &headers, input("body"), input("access_key_id"), input("access_key_secret"));
+            let signed = authorization(
+                input("method"),
+                &query,
+                &headers,
+                input("body"),
+                input("access_key_id"),
+                input("access_key_secret"),
+            );
             assert_eq!(signed, expected["authorization"], "{}", vector["name"]);
         }
     }

@@ -18,9 +18,12 @@ impl Aws {
     }
 
     pub(super) async fn deregistration_delay(&self, target_group: &str) -> Result<Option<Duration>> {
-        let reply = self.load_balancing().await?.describe_target_group_attributes().target_group_arn(target_group).send().await;
-        let reply = reply.map_err(|error| self.session.failure("elasticloadbalancing:DescribeTargetGroupAttributes", error))?;
-        let delay = reply.attributes().iter().find(|attribute| attribute.key() == Some("deregistration_delay.timeout_seconds"));
+        let reply =
+            self.load_balancing().await?.describe_target_group_attributes().target_group_arn(target_group).send().await;
+        let reply =
+            reply.map_err(|error| self.session.failure("elasticloadbalancing:DescribeTargetGroupAttributes", error))?;
+        let delay =
+            reply.attributes().iter().find(|attribute| attribute.key() == Some("deregistration_delay.timeout_seconds"));
         Ok(delay.and_then(|attribute| attribute.value()?.parse().ok()).map(seconds))
     }
 
@@ -28,7 +31,9 @@ impl Aws {
         let (client, target) = (self.load_balancing().await?, TargetDescription::builder().id(instance).build());
         if registered {
             let reply = client.register_targets().target_group_arn(target_group).targets(target).send().await;
-            return reply.map(drop).map_err(|error| self.session.failure("elasticloadbalancing:RegisterTargets", error));
+            return reply
+                .map(drop)
+                .map_err(|error| self.session.failure("elasticloadbalancing:RegisterTargets", error));
         }
         let reply = client.deregister_targets().target_group_arn(target_group).targets(target).send().await;
         match reply.map_err(|error| self.session.failure("elasticloadbalancing:DeregisterTargets", error)) {

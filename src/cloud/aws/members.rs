@@ -20,17 +20,21 @@ impl Aws {
     async fn environment_fleet(&self, name: String, own_group: &str) -> Result<Fleet> {
         let client = aws_sdk_elasticbeanstalk::Client::new(&self.session.config("ELASTIC_BEANSTALK").await?);
         let reply = client.describe_environment_resources().environment_name(&name).send().await;
-        let reply = reply.map_err(|error| self.session.failure("elasticbeanstalk:DescribeEnvironmentResources", error))?;
+        let reply =
+            reply.map_err(|error| self.session.failure("elasticbeanstalk:DescribeEnvironmentResources", error))?;
         let resources = reply.environment_resources();
 
-        let listed = resources.iter().flat_map(|resources| resources.auto_scaling_groups()).filter_map(|group| group.name());
+        let listed =
+            resources.iter().flat_map(|resources| resources.auto_scaling_groups()).filter_map(|group| group.name());
         let mut names: Vec<String> = listed.map(str::to_owned).collect();
         // Asking for no names at all would list the whole region.
         if names.iter().all(|name| name != own_group) {
             names.push(own_group.to_owned());
         }
         let mut serving = serving(&self.groups(names).await?);
-        serving.retain(|id| resources.iter().flat_map(|resources| resources.instances()).any(|instance| instance.id() == Some(id)));
+        serving.retain(|id| {
+            resources.iter().flat_map(|resources| resources.instances()).any(|instance| instance.id() == Some(id))
+        });
         Ok(Fleet { scope: Scope::Environment, name, serving })
     }
 }

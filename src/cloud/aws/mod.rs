@@ -29,7 +29,8 @@ pub struct Aws {
 impl Aws {
     /// With `on_ec2` false the metadata service is never asked, not even for credentials.
     pub fn new(settings: &Settings, on_ec2: bool) -> Self {
-        let allowed = on_ec2 && variable("AWS_EC2_METADATA_DISABLED").is_none_or(|disabled| !disabled.eq_ignore_ascii_case("true"));
+        let allowed = on_ec2
+            && variable("AWS_EC2_METADATA_DISABLED").is_none_or(|disabled| !disabled.eq_ignore_ascii_case("true"));
         let address = metadata_address(settings, variable).filter(|_| allowed);
         let metadata = address.map(|address| Metadata::new(address, "x-aws-ec2-metadata-token"));
         let named = Some(settings.host.beanstalk_environment.clone()).filter(|name| !name.is_empty());

@@ -1,5 +1,7 @@
 //! What EC2's metadata service announces.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
 use serde::Deserialize;
 
@@ -8,6 +10,8 @@ use crate::cloud::{Identity, Notices, Result};
 use crate::lifecycle::{Interruption, Target};
 use crate::text::excerpt;
 use crate::time::{Time, seconds};
+
+const SPOT_WARNING: Duration = seconds(120);
 
 #[derive(Deserialize)]
 struct InstanceAction {
@@ -32,7 +36,7 @@ struct Event {
 
 fn interruption(action: &str, time: &str) -> Option<Interruption> {
     let longest_warning = match action {
-        "terminate" | "stop" => seconds(120),
+        "terminate" | "stop" => SPOT_WARNING,
         // Hibernation starts with the notice.
         "hibernate" => seconds(15),
         _ => return None,
@@ -46,11 +50,17 @@ impl Notices for Aws {
         self.session.metadata()?.identity().await
     }
 
+    fn spot_warning(&self) -> Duration {
+        SPOT_WARNING
+    }
+
     async fn interruption(&self) -> Result<Option<Interruption>> {
         const PATH: &str = "meta-data/spot/instance-action";
         let metadata = self.session.metadata()?;
         if let Some(InstanceAction { action, time }) = metadata.json(PATH).await? {
-            return interruption(&action, &time).map(Some).ok_or_else(|| metadata.unexpected(PATH, &format!("{action} at {time}")));
+            return interruption(&action, &time)
+                .map(Some)
+                .ok_or_else(|| metadata.unexpected(PATH, &format!("{action} at {time}")));
         }
         // The legacy item may hold something other than a time, or keep the time of a termination that failed.
         let legacy = metadata.text("meta-data/spot/termination-time").await?;
@@ -71,13 +81,18 @@ impl Notices for Aws {
     }
 
     async fn rebalance(&self) -> Result<Option<String>> {
-        let advice: Option<Advice> = self.session.metadata()?.json("meta-data/events/recommendations/rebalance").await?;
+        let advice: Option<Advice> =
+            self.session.metadata()?.json("meta-data/events/recommendations/rebalance").await?;
         Ok(advice.map(|advice| excerpt(&advice.notice_time, 40)))
     }
 
     async fn maintenance(&self) -> Result<Vec<String>> {
-        let events: Option<Vec<Event>> = self.session.metadata()?.json("meta-data/events/maintenance/scheduled").await?;
-        let pending = events.into_iter().flatten().filter(|event| !["completed", "canceled"].contains(&event.state.as_str()));
-        Ok(pending.map(|event| excerpt(&format!("{} from {} ({})", event.code, event.not_before, event.description), 200)).collect())
+        let events: Option<Vec<Event>> =
+            self.session.metadata()?.json("meta-data/events/maintenance/scheduled").await?;
+        let pending =
+            events.into_iter().flatten().filter(|event| !["completed", "canceled"].contains(&event.state.as_str()));
+        Ok(pending
+            .map(|event| excerpt(&format!("{} from {} ({})", event.code, event.not_before, event.description), 200))
+            .collect())
     }
 }

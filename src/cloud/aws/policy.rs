@@ -4,12 +4,21 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::Aws;
-use crate::cloud::{CloudError, Hooks, PROBE_INSTANCE, PROBE_NAME, Permissions, Provider, uses_hooks, variable};
+use crate::cloud::{CloudError, Hooks, PROBE_INSTANCE, PROBE_NAME, Permissions, Place, Provider, uses_hooks, variable};
 use crate::lifecycle::{Balancing, Hook, Transition, Verdict};
 use crate::settings::{Settings, is_off};
 use crate::time::Time;
 
-pub fn policy(settings: &Settings, group: Option<&str>) -> Value {
+fn partition(region: Option<&str>) -> &'static str {
+    match region {
+        Some(region) if region.starts_with("cn-") => "aws-cn",
+        Some(region) if region.starts_with("us-gov-") => "aws-us-gov",
+        _ => "aws",
+    }
+}
+
+pub fn policy(settings: &Settings, place: &Place) -> Value {
+    let (group, arn) = (place.group.as_deref(), format!("arn:{}", partition(place.region.as_deref())));
     let allow = |id: &str, actions: &[&str], resource: &str| json!({ "Sid": id, "Effect": "Allow", "Action": actions, "Resource": resource });
     let mut statements = vec![
         allow(
@@ -25,24 +34,36 @@ pub fn policy(settings: &Settings, group: Option<&str>) -> Value {
         allow(
             "TurnTrafficAway",
             &["elasticloadbalancing:DeregisterTargets", "elasticloadbalancing:RegisterTargets"],
-            "arn:*:elasticloadbalancing:*:*:targetgroup/*",
+            &format!("{arn}:elasticloadbalancing:*:*:targetgroup/*"),
         ),
     ];
     let named = &settings.host.beanstalk_environment;
     let on_beanstalk = !is_off(named)
-        && (!named.is_empty() || variable("AWS_ENV_NAME").is_some() || group.is_some_and(|name| name.starts_with("awseb-")));
+        && (place.is_beanstalk
+            || !named.is_empty()
+            || variable("AWS_ENV_NAME").is_some()
+            || group.is_some_and(|name| name.starts_with("awseb-")));
     if uses_hooks(settings) {
         // Beanstalk replaces its groups.
         let group = group.filter(|_| !on_beanstalk).unwrap_or("*");
         let actions = ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat"];
-        statements.push(allow("ResolveHooks", &actions, &format!("arn:*:autoscaling:*:*:autoScalingGroup:*:autoScalingGroupName/{group}")));
+        statements.push(allow(
+            "ResolveHooks",
+            &actions,
+            &format!("{arn}:autoscaling:*:*:autoScalingGroup:*:autoScalingGroupName/{group}"),
+        ));
     }
     if on_beanstalk {
-        let resource = format!("arn:*:elasticbeanstalk:*:*:environment/*/{}", if named.is_empty() { "*" } else { named });
+        let resource =
+            format!("{arn}:elasticbeanstalk:*:*:environment/*/{}", if named.is_empty() { "*" } else { named });
         statements.push(allow("ReadEnvironment", &["elasticbeanstalk:DescribeEnvironmentResources"], &resource));
     }
     if let Some(store) = settings.host.claim_store.as_ref().filter(|store| store.provider == Provider::Aws) {
-        statements.push(allow("ClaimSlots", &["s3:PutObject", "s3:GetObject"], &format!("arn:*:s3:::{}/{}*", store.bucket, store.prefix)));
+        statements.push(allow(
+            "ClaimSlots",
+            &["s3:PutObject", "s3:GetObject"],
+            &format!("{arn}:s3:::{}/{}*", store.bucket, store.prefix),
+        ));
     }
     json!({ "Version": "2012-10-17", "Statement": statements })
 }

@@ -6,7 +6,9 @@ use async_trait::async_trait;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AwsCredential};
 use object_store::client::{HttpClient, HttpConnector};
 use object_store::path::Path;
-use object_store::{ClientOptions, Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, StaticCredentialProvider, UpdateVersion};
+use object_store::{
+    ClientOptions, Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, StaticCredentialProvider, UpdateVersion,
+};
 use url::Url;
 
 use super::Session;
@@ -46,7 +48,8 @@ impl S3Claims {
         };
         let endpoint = self.session.endpoint("S3")?.unwrap_or_else(|| default_endpoint(&region));
         let keys = self.session.credentials().await?;
-        let credential = AwsCredential { key_id: keys.access_key_id, secret_key: keys.secret_access_key, token: keys.token };
+        let credential =
+            AwsCredential { key_id: keys.access_key_id, secret_key: keys.secret_access_key, token: keys.token };
         let bucket = AmazonS3Builder::new()
             .with_bucket_name(&self.address.bucket)
             .with_region(region)
@@ -95,15 +98,21 @@ impl ClaimStore for S3Claims {
     }
 
     async fn read(&self, key: &str) -> Result<Vec<u8>, String> {
-        self.with_object("s3:GetObject", key, async |bucket, path| Ok(bucket.get(&path).await?.bytes().await?.to_vec())).await
+        self.with_object("s3:GetObject", key, async |bucket, path| Ok(bucket.get(&path).await?.bytes().await?.to_vec()))
+            .await
     }
 
     /// A write on a condition that cannot hold. S3 asks for both permissions before it looks at the condition.
     async fn check(&self) -> Result<(), String> {
-        let impossible = PutMode::Update(UpdateVersion { e_tag: Some(format!("\"{}\"", "0".repeat(32))), version: None });
+        let impossible =
+            PutMode::Update(UpdateVersion { e_tag: Some(format!("\"{}\"", "0".repeat(32))), version: None });
         self.with_object("s3:PutObject with s3:GetObject", PROBE_NAME, async |bucket, path| {
             match bucket.put_opts(&path, Vec::new().into(), impossible.into()).await {
-                Err(error @ (Error::Precondition { .. } | Error::NotFound { .. })) if !error.to_string().contains("NoSuchBucket") => Ok(()),
+                Err(error @ (Error::Precondition { .. } | Error::NotFound { .. }))
+                    if !error.to_string().contains("NoSuchBucket") =>
+                {
+                    Ok(())
+                }
                 other => other.map(drop),
             }
         })

@@ -42,7 +42,12 @@ impl fmt::Debug for Session {
 impl Session {
     pub fn new(settings: &Settings, metadata: Option<Metadata>) -> Self {
         let api_url = settings.host.api_url.as_ref().map(|url| url.as_str().trim_end_matches('/').to_owned());
-        Session { metadata, api_url: api_fault(settings).map(|()| api_url), keys: KeyCache::default(), config: OnceCell::new() }
+        Session {
+            metadata,
+            api_url: api_fault(settings).map(|()| api_url),
+            keys: KeyCache::default(),
+            config: OnceCell::new(),
+        }
     }
 
     pub fn metadata(&self) -> Result<&Metadata> {
@@ -56,7 +61,8 @@ impl Session {
 
     /// The address that replaces a service's own. `service` is as in `AWS_ENDPOINT_URL_<service>`.
     pub fn endpoint(&self, service: &str) -> Result<Option<String>> {
-        let ignored = variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
+        let ignored =
+            variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
         let named = variable(&format!("AWS_ENDPOINT_URL_{service}")).or_else(|| variable("AWS_ENDPOINT_URL"));
         Ok(self.api_url.clone()?.or(named.filter(|_| !ignored)))
     }
@@ -68,7 +74,10 @@ impl Session {
             return Ok(metadata.identity().await?.region);
         }
         let profile = ProfileFileRegionProvider::new().region().await.map(|region| region.to_string());
-        Ok(variable("AWS_REGION").or_else(|| variable("AWS_DEFAULT_REGION")).or(profile).unwrap_or_else(|| "us-east-1".into()))
+        Ok(variable("AWS_REGION")
+            .or_else(|| variable("AWS_DEFAULT_REGION"))
+            .or(profile)
+            .unwrap_or_else(|| "us-east-1".into()))
     }
 
     /// The environment, then the shared profile, then the instance's role.
@@ -80,7 +89,11 @@ impl Session {
                     .with_region(Some(Region::new(self.region().await?)))
                     .with_http_client(http_client());
                 let profile = ProfileFileCredentialsProvider::builder().configure(&config);
-                found = profile.with_custom_provider("Ec2InstanceMetadata", Role(self.clone())).build().provide_credentials().await;
+                found = profile
+                    .with_custom_provider("Ec2InstanceMetadata", Role(self.clone()))
+                    .build()
+                    .provide_credentials()
+                    .await;
             }
             let Ok(keys) = found else { return self.role_keys().await };
             Ok(RoleKeys {
@@ -95,9 +108,10 @@ impl Session {
 
     /// The SDK's own metadata client has no tokenless mode, obeys proxy variables and keeps a rejected token.
     async fn role_keys(&self) -> Result<RoleKeys> {
-        let none = "no AWS credentials: put them in ~/.aws/credentials, or in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+        let none =
+            "no AWS credentials: put them in ~/.aws/credentials, or in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
         let metadata = self.metadata().map_err(|_| CloudError::new(Fault::Credentials, none.into()))?;
-        metadata.role_keys("meta-data/iam/security-credentials/", None).await
+        metadata.role_keys("IAM", None).await
     }
 
     /// The configuration for one call, with fresh credentials.
@@ -138,7 +152,12 @@ impl Session {
         let fault = match code {
             _ if code.starts_with("AccessDenied") || code.starts_with("InsufficientPrivileges") => Fault::Denied,
             _ if code.starts_with("Throttling") || code == "RequestLimitExceeded" => Fault::Throttled,
-            _ if code.contains("Token") && code != "InvalidNextToken" || code.contains("Signature") || code == "RequestExpired" => Fault::Credentials,
+            _ if code.contains("Token") && code != "InvalidNextToken"
+                || code.contains("Signature")
+                || code == "RequestExpired" =>
+            {
+                Fault::Credentials
+            }
             "ValidationError" if detail.contains("No active Lifecycle Action") => Fault::NoAction,
             _ => Fault::Other,
         };
@@ -155,7 +174,8 @@ fn has_profile_files() -> bool {
 
 fn http_client() -> SharedHttpClient {
     Builder::new().build_with_connector_fn(|settings, components| {
-        let mut connector = ConnectorBuilder::default().tls_provider(tls::Provider::Rustls(tls::rustls_provider::CryptoMode::Ring));
+        let mut connector =
+            ConnectorBuilder::default().tls_provider(tls::Provider::Rustls(tls::rustls_provider::CryptoMode::Ring));
         connector.set_connector_settings(settings.cloned());
         connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
         connector.proxy_config(ProxyConfig::from_env()).build()
@@ -175,6 +195,8 @@ impl ProvideCredentials for Role {
     where
         Self: 'a,
     {
-        future::ProvideCredentials::new(async { self.0.role_keys().await.map(for_sdk).map_err(CredentialsError::provider_error) })
+        future::ProvideCredentials::new(async {
+            self.0.role_keys().await.map(for_sdk).map_err(CredentialsError::provider_error)
+        })
     }
 }

@@ -47,7 +47,8 @@ impl Clock {
     /// Every way in which the first row's time can be read. `header` is in lower case.
     pub fn candidates(cell: &str, header: &str) -> Vec<Clock> {
         if let Some(count) = number(cell, '.') {
-            let named = |words: &[&str]| header.split(|letter: char| !letter.is_alphabetic()).any(|word| words.contains(&word));
+            let named =
+                |words: &[&str]| header.split(|letter: char| !letter.is_alphabetic()).any(|word| words.contains(&word));
             return vec![Clock::Count(match count {
                 1e17.. => 1e-9,
                 1e14.. => 1e-6,
@@ -80,7 +81,9 @@ impl Clock {
                 Some(in_utc(Date::strptime(form, date.trim_end_matches(',')).ok()?.into())? + time_of_day(time)?)
             }
             // Of all the days that it could be on, the one nearest to the row before.
-            Clock::TimeOfDay => time_of_day(cell).map(|time| time + ((previous.unwrap_or(time) - time) / DAY).round() * DAY),
+            Clock::TimeOfDay => {
+                time_of_day(cell).map(|time| time + ((previous.unwrap_or(time) - time) / DAY).round() * DAY)
+            }
         }
     }
 }

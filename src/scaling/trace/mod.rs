@@ -47,11 +47,16 @@ fn read_rows(text: &str, layout: &Layout, clock: Option<Clock>) -> Result<Trace,
         let parsed = cells::number(rate, layout.decimal_mark).filter(|rate| (0.0..1e100).contains(rate));
         rates.push(parsed.ok_or_else(|| refuse(rate, "is not a rate; give a number of zero or more"))?);
         if let Some(clock) = clock {
-            let at = clock.seconds(time, times.last().copied()).ok_or_else(|| refuse(time, "is not a time like the first row's"))?;
+            let at = clock
+                .seconds(time, times.last().copied())
+                .ok_or_else(|| refuse(time, "is not a time like the first row's"))?;
             let repeats = times.last() == Some(&at);
             let turns = matches!(times[..], [.., before, last] if (last > before) != (at > last));
             if repeats || turns {
-                return Err(refuse(time, "repeats a time or is out of order; sort by time, in UTC, with one row for each"));
+                return Err(refuse(
+                    time,
+                    "repeats a time or is out of order; sort by time, in UTC, with one row for each",
+                ));
             }
             times.push(at);
         }

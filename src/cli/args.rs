@@ -1,0 +1,150 @@
+//! The command line: its commands, flags and help.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::tasks::runner;
+use crate::time::Time;
+
+#[derive(Parser)]
+#[command(
+    name = "pm2-lifecycle",
+    version,
+    about = "Inspects and controls the pm2-lifecycle-rs module on this host",
+    after_help = "Exit status: 0 is yes, 1 is no, 2 is bad usage or could not tell.\n\n\
+                  Examples:\n  pm2-lifecycle status\n  pm2-lifecycle doctor\n  pm2-lifecycle drain --help"
+)]
+pub struct Line {
+    #[command(subcommand)]
+    pub command: Command,
+    #[command(flatten)]
+    pub flags: Flags,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options")]
+pub struct Flags {
+    /// Print JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// The PM2 home to use [default: $PM2_HOME, or ~/.pm2]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub pm2_home: Option<PathBuf>,
+    /// Override the cloud setting: auto, aws, alibaba or none
+    #[arg(long, global = true, value_name = "NAME")]
+    pub cloud: Option<String>,
+    /// Override the metadata_url setting
+    #[arg(long, global = true, value_name = "URL")]
+    pub metadata_url: Option<String>,
+    /// Override the api_url setting
+    #[arg(long, global = true, value_name = "URL")]
+    pub api_url: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show the phase, the leader, each app's workers, the next tasks and any problems
+    #[command(after_help = "Examples:\n  pm2-lifecycle status\n  pm2-lifecycle status --json")]
+    Status,
+    /// Stop the apps without losing requests, and wait until they have stopped
+    #[command(
+        after_help = "The host stays drained until resume, a reboot or a new PM2 daemon.\n\nExamples:\n  pm2-lifecycle drain"
+    )]
+    Drain,
+    /// Undo a drain, and wait until the apps run again
+    #[command(
+        after_help = "Exits 1 while the cloud still says that the instance is leaving.\n\nExamples:\n  pm2-lifecycle resume"
+    )]
+    Resume,
+    /// Block until a spot notice comes, then exit 1; needs no PM2
+    #[command(after_help = "Examples:\n  pm2-lifecycle wait-for-notice; systemctl stop my-service")]
+    WaitForNotice,
+    /// Exit 0 if this host leads its fleet, 1 if not, 2 if it could not tell
+    #[command(after_help = "Examples:\n  pm2-lifecycle is-leader && ./migrate.sh")]
+    IsLeader,
+    /// Run a command on one host of the fleet
+    #[command(after_help = "Passes on the command's exit status, and exits 0 where it does not run.\n\n\
+                            Examples:\n  pm2-lifecycle run-on-leader digest -- node jobs/digest.js")]
+    RunOnLeader {
+        /// The same on every host
+        name: String,
+        /// The instant that this run is for, in RFC 3339 [default: the nearest minute]
+        #[arg(long, value_parser = slot, value_name = "TIME")]
+        slot: Option<Time>,
+        #[arg(last = true, required = true)]
+        command: Vec<String>,
+    },
+    /// Show the scheduled tasks and what became of their recent slots
+    #[command(after_help = "Examples:\n  pm2-lifecycle tasks")]
+    Tasks,
+    /// Check settings, hooks, permissions and timeouts; exits 1 if something would fail
+    #[command(after_help = "Examples:\n  pm2-lifecycle doctor")]
+    Doctor,
+    /// Print the least policy for this host's settings
+    #[command(
+        after_help = "Examples:\n  pm2-lifecycle iam-policy > policy.json\n  pm2-lifecycle iam-policy --cloud alibaba"
+    )]
+    IamPolicy,
+    /// Drain for real but without the cloud, report, and start everything again
+    #[command(after_help = "Examples:\n  pm2-lifecycle drill\n  pm2-lifecycle drill --yes --json")]
+    Drill {
+        /// Do not ask first
+        #[arg(long, short)]
+        yes: bool,
+        /// Drill even behind a load balancer, which goes on sending requests
+        #[arg(long)]
+        force: bool,
+    },
+    /// Show recent scaling steps, drains and task runs, with a chart of workers and CPU
+    #[command(after_help = "Examples:\n  pm2-lifecycle history")]
+    History,
+    /// Run the scaling policy over a load trace; needs no PM2
+    #[command(after_help = "Examples:\n  pm2-lifecycle replay requests.csv --cores 16 --peak-cores 10\n  \
+                            pm2-lifecycle replay requests.csv --cores 8 --peak-cores 5 --set max_step=1 --svg plot.svg")]
+    Replay(ReplayOptions),
+    #[command(name = runner::COMMAND, hide = true)]
+    RunJob,
+}
+
+#[derive(Args)]
+pub struct ReplayOptions {
+    /// One column of rates, a row a second; or time and rate columns. At most 256 MB and 100 days
+    pub file: PathBuf,
+    /// The CPUs of the modelled host
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    pub cores: u16,
+    /// The cores that the trace's 99.9th percentile needs
+    #[arg(long, value_name = "C", value_parser = peak_cores)]
+    pub peak_cores: f64,
+    /// The column of rates, by its header or its number from 1
+    #[arg(long, value_name = "NAME")]
+    pub column: Option<String>,
+    /// Try a setting in place of the installed one; may be repeated
+    #[arg(long, value_name = "KEY=VALUE", value_parser = assignment)]
+    pub set: Vec<(String, String)>,
+    /// Print second,demand,workers,serving for every second
+    #[arg(long, conflicts_with = "json")]
+    pub csv: bool,
+    /// Also draw demand and workers into this file
+    #[arg(long, value_name = "FILE")]
+    pub svg: Option<PathBuf>,
+}
+
+fn slot(text: &str) -> Result<Time, &'static str> {
+    let time = Time::parse(text).ok_or("give a time with its offset, such as 2026-01-31T09:00:00Z")?;
+    Ok(Time(time.0 - time.0.rem_euclid(1000)))
+}
+
+fn peak_cores(text: &str) -> Result<f64, &'static str> {
+    text.trim()
+        .parse()
+        .ok()
+        .filter(|cores| *cores > 0.0 && *cores <= 1e6)
+        .ok_or("give a number above zero, such as 2.5")
+}
+
+fn assignment(text: &str) -> Result<(String, String), &'static str> {
+    let (key, value) = text.split_once('=').ok_or("give KEY=VALUE, such as max_workers=8")?;
+    Ok((key.to_owned(), value.to_owned()))
+}

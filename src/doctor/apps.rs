@@ -1,0 +1,125 @@
+//! Each app's scaling, and whether it can stop in time.
+
+use std::time::Duration;
+
+use super::{Findings, Subject, set_command};
+use crate::apps::{Managed, stopping_needs};
+use crate::host;
+use crate::scaling::Reason;
+use crate::settings::{DrainMode, ScalingRules};
+use crate::time::{millis, spoken};
+
+/// Above this share of the growth threshold, an ordinary ripple in load crosses both.
+const FLAPPING_SHARE: f64 = 0.8;
+const SHORT_KILL_TIMEOUT: Duration = millis(1600);
+
+pub fn check(subject: &Subject, findings: &mut Findings) {
+    check_thresholds(&subject.settings.scaling, None, findings);
+    let cpus = host::cpus(&host::root());
+    for managed in &subject.apps.all {
+        check_scaling(subject, managed, cpus, findings);
+        check_stopping(managed, findings);
+        for mistake in &managed.settings.mistakes {
+            let fix = "correct it in the ecosystem file, then: pm2 reload FILE";
+            match mistake.is_bad_value() {
+                true => findings.error("bad_setting", &mistake.message, fix),
+                false => findings.warning("unknown_setting", &mistake.message, fix),
+            }
+        }
+    }
+    check_time_to_stop(subject, findings);
+}
+
+fn check_thresholds(rules: &ScalingRules, app: Option<&str>, findings: &mut Findings) {
+    let (grow_at, shrink_at) = (rules.scale_cpu_threshold, rules.release_cpu_threshold);
+    if shrink_at < FLAPPING_SHARE * grow_at {
+        return;
+    }
+    let (place, better) = (app.map(|app| format!("app {app:?}: ")).unwrap_or_default(), grow_at / 2.0);
+    let message = format!(
+        "{place}release_cpu_threshold {shrink_at} is not well below scale_cpu_threshold {grow_at}, so workers would come and go"
+    );
+    let fix = app.map_or_else(
+        || set_command("release_cpu_threshold", better),
+        |_| format!("in its pm2_autoscale: release_cpu_threshold: {better}"),
+    );
+    findings.warning("thresholds_flap", message, fix);
+}
+
+fn check_scaling(subject: &Subject, managed: &Managed, cpus: usize, findings: &mut Findings) {
+    let (name, rules) = (&managed.app.name, &managed.settings.scaling);
+    match subject.apps.lasting_hold(managed, subject.settings, cpus) {
+        Some(Reason::ForkMode) => {
+            let fix = format!(
+                "in its ecosystem entry: exec_mode: 'cluster'; or leave it out: {}",
+                set_command("ignore_apps", "NAMES")
+            );
+            findings.warning("fork_mode", format!("app {name:?} runs in fork mode, so it is not scaled"), fix);
+        }
+        None | Some(Reason::DefaultCeiling) if rules.ceiling(cpus) == rules.floor() => {
+            let message = format!(
+                "app {name:?} has both its ceiling and its floor at {} on this {cpus}-CPU host, so it cannot grow",
+                rules.floor()
+            );
+            let fix = format!(
+                "{}, or max_workers in its pm2_autoscale",
+                set_command("max_workers", cpus.max(rules.floor() + 1))
+            );
+            findings.warning("ceiling_equals_floor", message, fix);
+        }
+        _ => {}
+    }
+    let thresholds = |rules: &ScalingRules| (rules.scale_cpu_threshold, rules.release_cpu_threshold);
+    if thresholds(rules) != thresholds(&subject.settings.scaling) {
+        check_thresholds(rules, Some(name), findings);
+    }
+}
+
+fn check_stopping(Managed { app, settings }: &Managed, findings: &mut Findings) {
+    let name = &app.name;
+    if let Some(wrapper) = app.wrapper {
+        let message = format!(
+            "app {name:?} is started through {wrapper}, so PM2 sees the wrapper and not the server: it cannot be scaled, and may miss the stop signal"
+        );
+        findings.warning(
+            "npm_wrapper",
+            message,
+            "in its ecosystem entry, name the server's own file: script: 'server.js'",
+        );
+    }
+    if settings.lifecycle.drain != DrainMode::Never && app.kill_timeout == SHORT_KILL_TIMEOUT {
+        let message = format!(
+            "app {name:?} has PM2's default kill_timeout of {}, so a longer request is cut when a worker stops",
+            spoken(app.kill_timeout)
+        );
+        findings.warning("default_kill_timeout", message, "in its ecosystem entry: kill_timeout: 30000");
+    }
+}
+
+fn check_time_to_stop(Subject { apps, settings, clouds, .. }: &Subject, findings: &mut Findings) {
+    let tiers = apps.tiers(|_| true);
+    let total = stopping_needs(&tiers, settings).total();
+    let slowest: Vec<_> = tiers
+        .iter()
+        .filter_map(|tier| tier.iter().map(|managed| &managed.app).max_by_key(|app| app.kill_timeout))
+        .collect();
+    let rest = total - slowest.iter().map(|app| app.kill_timeout).sum::<Duration>();
+    let terms: String =
+        slowest.iter().map(|app| format!("{} (kill_timeout of {:?}) + ", spoken(app.kill_timeout), app.name)).collect();
+
+    let raise = format!(", or: {}", set_command("drain_timeout_seconds", total.as_secs() + 30));
+    let limits = [
+        (Some(settings.host.drain_timeout_seconds), "drain_timeout_seconds is", raise.as_str()),
+        (clouds.cloud().map(|cloud| cloud.spot_warning()), "a spot notice gives", ""),
+    ];
+    for (limit, source, other_fix) in limits {
+        let Some(limit) = limit.filter(|limit| total > *limit && !slowest.is_empty()) else { continue };
+        let sum = format!("{terms}{} (commands and margins) = {}", spoken(rest), spoken(total));
+        let fix = format!("lower kill_timeout by {} in all{other_fix}", spoken(total - limit));
+        findings.warning(
+            "kill_timeout_too_long",
+            format!("stopping may take {sum}, but {source} {}", spoken(limit)),
+            fix,
+        );
+    }
+}

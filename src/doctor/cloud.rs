@@ -1,0 +1,130 @@
+//! The metadata service, the group's hooks, each permission and the claim store.
+
+use super::{Findings, Subject, set_command};
+use crate::cloud::{Cloud, CloudError, Fault};
+use crate::lifecycle::{Hook, HookSetting, Rules, Transition, choose_hooks};
+use crate::settings::Provider;
+use crate::tasks::RunOn;
+use crate::text::shell_quoted;
+
+const ATTACH_POLICY: &str = "attach the policy that this prints to the instance's role: pm2-lifecycle iam-policy";
+
+pub async fn check(subject: &Subject<'_>, findings: &mut Findings) {
+    if let Some(cloud) = subject.clouds.cloud() {
+        match async { tokio::try_join!(cloud.identity(), cloud.interruption()) }.await {
+            Ok(_) => check_group(subject, cloud, findings).await,
+            // Credentials come from there too, so every other call would fail for the same reason.
+            Err(error) => return metadata_unreachable(subject.clouds.provider, &error, findings),
+        }
+    }
+    check_claims(subject, findings).await;
+}
+
+fn metadata_unreachable(provider: Provider, error: &CloudError, findings: &mut Findings) {
+    let (hint, fix) = match provider {
+        Provider::Aws => (
+            "; in a container the likely cause is the hop limit of 1",
+            "aws ec2 modify-instance-metadata-options --instance-id ID --http-endpoint enabled --http-put-response-hop-limit 2",
+        ),
+        _ => ("", "aliyun ecs ModifyInstanceMetadataOptions --InstanceId ID --HttpEndpoint enabled"),
+    };
+    findings.error("metadata_unreachable", format!("{error}{hint}"), fix);
+}
+
+fn call_failed(error: CloudError, findings: &mut Findings) {
+    match error.fault {
+        Fault::Denied | Fault::Credentials => findings.error("missing_permission", error.message, ATTACH_POLICY),
+        Fault::Throttled => findings.warning("api_unreachable", error.message, "run pm2-lifecycle doctor again"),
+        _ => findings.error(
+            "api_unreachable",
+            error.message,
+            "give the instance a route to the API (a NAT gateway or a VPC endpoint), and check api_url",
+        ),
+    }
+}
+
+async fn check_group(subject: &Subject<'_>, cloud: &dyn Cloud, findings: &mut Findings) {
+    let membership = cloud.membership().await.map_err(|error| call_failed(error, findings));
+    let Some(group) = membership.ok().and_then(|membership| membership.group) else { return };
+    let (hooks, balancing, fleet) = tokio::join!(cloud.hooks(&group), cloud.balancing(&group), cloud.fleet(&group));
+    let hooks = hooks.map_err(|error| call_failed(error, findings)).ok();
+    let balancing = balancing.map_err(|error| call_failed(error, findings)).unwrap_or_default();
+    fleet.map_err(|error| call_failed(error, findings)).ok();
+
+    let has_hooks = hooks.is_none_or(|hooks| check_hooks(subject, &group, &hooks, findings));
+    // A probe names something that does not exist, so it is meant to fail, but not in these ways.
+    let failures = cloud.probe_changes(&group, has_hooks, &balancing).await.into_iter();
+    failures
+        .filter(|error| matches!(error.fault, Fault::Denied | Fault::Unreachable))
+        .for_each(|error| call_failed(error, findings));
+
+    let host = &subject.settings.host;
+    if host.http_port.is_some() && host.http_host.is_loopback() && balancing.exists() {
+        let message = format!("/ready listens on {}, where the load balancer cannot reach it", host.http_host);
+        findings.warning("ready_on_loopback", message, set_command("http_host", "0.0.0.0"));
+    }
+}
+
+/// Returns whether any hook is ours.
+fn check_hooks(subject: &Subject, group: &str, hooks: &[Hook], findings: &mut Findings) -> bool {
+    let rules = Rules::from(&subject.settings.host);
+    let mut any_ours = false;
+    for transition in [Transition::Launch, Transition::Terminate] {
+        let setting = rules.hook_setting(transition);
+        let choice = choose_hooks(Some(hooks), transition, setting);
+        let fix = set_command(transition.setting(), "NAME (or off)");
+        match (choice.doubt, transition, setting) {
+            // A launch hook that is somebody else's is common, and costs nothing.
+            (Some(doubt), Transition::Launch, HookSetting::Auto) => findings.warning("ambiguous_hook", doubt, fix),
+            (Some(doubt), ..) => findings.error("ambiguous_hook", doubt, fix),
+            (None, Transition::Terminate, HookSetting::Auto) if choice.ours.is_empty() => {
+                let message =
+                    format!("the group {group} has no termination hook, so nothing holds an instance while it drains");
+                findings.warning(
+                    "no_hook",
+                    message,
+                    command_to_add_hook(subject.clouds.provider, &shell_quoted(group)),
+                );
+            }
+            _ => {}
+        }
+        any_ours |= !choice.ours.is_empty();
+    }
+    any_ours
+}
+
+fn command_to_add_hook(provider: Provider, group: &str) -> String {
+    match provider {
+        Provider::Alibaba => format!(
+            "aliyun ess CreateLifecycleHook --ScalingGroupId {group} --LifecycleHookName pm2-terminate \
+             --LifecycleTransition SCALE_IN --HeartbeatTimeout 600 --DefaultResult CONTINUE"
+        ),
+        _ => format!(
+            "aws autoscaling put-lifecycle-hook --auto-scaling-group-name {group} --lifecycle-hook-name pm2-terminate \
+             --lifecycle-transition autoscaling:EC2_INSTANCE_TERMINATING --heartbeat-timeout 120 --default-result CONTINUE"
+        ),
+    }
+}
+
+async fn check_claims(Subject { clouds, apps, .. }: &Subject<'_>, findings: &mut Findings) {
+    let scheme = if clouds.provider == Provider::Alibaba { "oss" } else { "s3" };
+    let set_store = set_command("claim_store", format!("{scheme}://BUCKET/PREFIX"));
+    let has_fleet_task =
+        apps.all.iter().flat_map(|managed| &managed.settings.tasks).any(|task| task.keys.run_on == RunOn::Leader);
+    match &clouds.claims {
+        Ok(Some(store)) => match store.check().await {
+            Err(cause) if CloudError::tells_of_denial(&cause) => {
+                findings.error("missing_permission", cause, ATTACH_POLICY)
+            }
+            Err(cause) => {
+                findings.error("claim_store", cause, format!("repair the bucket, or name another: {set_store}"))
+            }
+            Ok(()) => {}
+        },
+        Ok(None) if has_fleet_task && clouds.cloud().is_some() => {
+            let message = "without a claim store, once per fleet is best effort: a task can run twice, or not at all, when the leader changes";
+            findings.warning("no_claim_store", message, set_store);
+        }
+        _ => {}
+    }
+}
