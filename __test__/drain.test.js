@@ -140,6 +140,11 @@ describe('a drain', CONCURRENTLY, () => {
     fs.writeFileSync(path.join(watched, 'change'), '')
     await assertStaysStopped(host, 'web', 3000)
     assert.equal(host.events('start').length, 1)
+
+    await host.cli(['resume'])
+    assert.deepEqual((await host.list()).find(({ name }) => name === 'web').pm2_env.watch, [watched])
+    fs.writeFileSync(path.join(watched, 'another change'), '')
+    await host.waitForEvents('start', 3)
   })
 
   test('goes on when its stored state is damaged and cannot be written', async (t) => {

@@ -21,7 +21,8 @@ async function serve(scope, answer) {
     // Tests kill clients in mid-request.
     const body = await text(request).catch(() => undefined)
     if (body === undefined) return
-    const url = new URL(`http://${request.headers.host}${request.url}`)
+    // A client that takes this server for its proxy sends a whole URL.
+    const url = new URL(request.url?.startsWith('/') ? `http://${request.headers.host}${request.url}` : String(request.url))
     const reply = await answer({ method: String(request.method), url, headers: request.headers, body })
     if (reply === 'cut') request.socket.destroy()
     else if (reply !== 'hang') response.writeHead(reply.status, reply.headers).end(reply.body)

@@ -122,7 +122,7 @@ async fn begin_drill(agent: &'static Agent, force: bool) -> Result<(), String> {
     if agent.phase().is_going() {
         return Err(format!("no drill now: {}", agent.phase_reason().unwrap_or_default()));
     }
-    if !force && (agent.sight.may_be_balanced() || agent.life.get().ready_is_polled) {
+    if !force && (agent.sight.may_be_balanced() || agent.is_ready_polled()) {
         return Err(
             "this host is behind a load balancer, and a drill does not deregister it, so requests would fail; \
                     add --force to drill all the same"

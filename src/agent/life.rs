@@ -30,10 +30,12 @@ pub struct Life {
     /// Another daemon means a reboot, or as good as one.
     daemon: Option<ProcessId>,
     pub was_member: bool,
+    /// Since when the API has said that the instance is in no group.
+    pub outside_since: Option<Time>,
     /// Whether the apps have been ready since this daemon began, or since the last drain.
     pub proved_ready: bool,
-    /// Whether anything has asked for `/ready`, which tells of a balancer that the cloud does not list.
-    pub ready_is_polled: bool,
+    /// When something last asked for `/ready`, to the minute.
+    pub ready_polled_at: Option<Time>,
     announced_cause: Option<Cause>,
     pub announced_advice: Option<String>,
     pub announced_maintenance: Vec<String>,
@@ -66,7 +68,7 @@ pub fn pick_up(agent: &'static Agent) {
         agent.drain.update(|record| record.rebooted(&agent.home));
         let mut life = agent.life.get_mut();
         life.machine.rebooted();
-        (life.daemon, life.proved_ready) = (daemon, false);
+        (life.daemon, life.proved_ready, life.outside_since) = (daemon, false, None);
     }
     // The command that asked for it has lost its connection.
     agent.life.get_mut().machine.end_drill();

@@ -31,13 +31,13 @@ pub struct Flags {
     /// The PM2 home to use [default: $PM2_HOME, or ~/.pm2]
     #[arg(long, global = true, value_name = "DIR")]
     pub pm2_home: Option<PathBuf>,
-    /// Override the cloud setting: auto, aws, alibaba or none
+    /// Override the cloud setting for doctor, iam-policy and wait-for-notice: auto, aws, alibaba or none
     #[arg(long, global = true, value_name = "NAME")]
     pub cloud: Option<String>,
-    /// Override the metadata_url setting
+    /// Override the metadata_url setting, likewise
     #[arg(long, global = true, value_name = "URL")]
     pub metadata_url: Option<String>,
-    /// Override the api_url setting
+    /// Override the api_url setting, likewise
     #[arg(long, global = true, value_name = "URL")]
     pub api_url: Option<String>,
 }

@@ -18,6 +18,7 @@ struct Life {
     /// Until when the last notice may keep the instance drained.
     notice_counts_until: Time,
     asked: bool,
+    /// Whether its time in service has outlasted the faults. Only then can it go back to the warm pool.
     served: bool,
     ready: bool,
     /// Whether the cloud has begun a departure since the machine was last seen not to be going.
@@ -73,7 +74,7 @@ impl Life {
             (Stage::InService, 0..=2) => {
                 (self.stage, self.target, self.departed) = (Stage::Leaving, Target::Terminated, true)
             }
-            (Stage::InService, 3..=4) => {
+            (Stage::InService, 3..=4) if self.served => {
                 (self.stage, self.target, self.departed) = (Stage::Warming, Target::WarmPool, true)
             }
             (Stage::InService, 5) => (self.stage, self.target) = (Stage::Standby, Target::Standby),
@@ -126,8 +127,9 @@ impl Life {
         if self.facts.api_answers {
             self.facts.stage = Some(Reading::after(self.facts.stage, self.stage, self.now));
             self.facts.hooks.get_or_insert_with(hooks);
-            self.served |= self.stage == Stage::LaunchWait;
+            self.served |= matches!(self.stage, Stage::LaunchWait | Stage::InService | Stage::Standby);
         }
+        self.served |= self.facts.target() == Some(Target::InService);
         self.facts.apps_ready = self.ready && self.work.is_none();
         self.facts.stop_budget = seconds(10);
         if self.facts.interruption.present().is_some() {
@@ -208,7 +210,9 @@ fn no_life_drains_without_cause_completes_wrongly_or_stays_drained() {
         life.calm(18);
         assert!(
             !matches!(life.stage, Stage::LaunchWait | Stage::LeaveWait | Stage::WarmWait),
-            "seed {seed} hangs in a wait"
+            "seed {seed} hangs in {:?}: {:?}",
+            life.stage,
+            life.machine
         );
         life.return_to_service();
         life.calm(2);

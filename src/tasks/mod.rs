@@ -9,6 +9,6 @@ mod simulation;
 mod slot;
 
 pub use claim::{Claim, ClaimStore, Claimed};
-pub use leader::{Fleet, Scope, Standing, View, standing};
+pub use leader::{Fleet, LAST_RANK, Scope, Standing, View, standing};
 pub use schedule::{Agenda, Schedule};
 pub use slot::{Decision, RunOn, STILL_RUNNING, Situation, decide};

@@ -82,6 +82,7 @@ struct World {
     runs: HashMap<Time, u32>,
     dead_tokens: BTreeSet<String>,
     down_ticks: BTreeSet<i64>,
+    last_advance: Option<((Agenda, i64), Agenda)>,
 }
 
 impl World {
@@ -123,7 +124,15 @@ impl World {
         let host = &mut self.hosts[index];
         let now = Time(true_time + host.skew);
         if now.0.div_euclid(PERIOD) > host.agenda.cursor.0.div_euclid(PERIOD) {
-            host.agenda.advance(schedule, CATCH_UP, now);
+            // Most hosts ask the same question in turn, and the cron library is slow in a debug build.
+            let question = (host.agenda.clone(), now.0.div_euclid(PERIOD));
+            match &self.last_advance {
+                Some((asked, answer)) if *asked == question => host.agenda = answer.clone(),
+                _ => {
+                    host.agenda.advance(schedule, CATCH_UP, now);
+                    self.last_advance = Some((question, host.agenda.clone()));
+                }
+            }
             host.standing = None;
         }
         for slot in host.agenda.open.clone() {
@@ -168,7 +177,8 @@ impl World {
 
     fn tally(&self) -> Tally {
         let mut tally = Tally::default();
-        for slot in (1..=SLOTS).map(|number| number * PERIOD) {
+        // The hosts first see the task in minute 1, and a task never runs merely because it is new.
+        for slot in (2..=SLOTS + 1).map(|number| number * PERIOD) {
             let runs = self.runs.get(&Time(slot)).copied().unwrap_or_default();
             tally.doubled += usize::from(runs > 1);
             if runs == 0 {
@@ -199,8 +209,9 @@ fn simulate(has_store: bool) -> Tally {
         runs: HashMap::new(),
         dead_tokens: BTreeSet::new(),
         down_ticks: BTreeSet::new(),
+        last_advance: None,
     };
-    for now in (TICK..(SLOTS + 6) * PERIOD).step_by(TICK as usize) {
+    for now in (TICK..(SLOTS + 7) * PERIOD).step_by(TICK as usize) {
         world.churn(now);
         // The store is out for eight minutes in every 2,000.
         world.store.is_down = (now / PERIOD + 1000) % 2000 < 8;

@@ -143,6 +143,10 @@ async fn advance(agent: &'static Agent) -> Duration {
         (true, Step::Done) => tick.finish(),
         (true, _) => tick.update(|progress| progress.report.step = next),
     }
+    // An app that has only just started must be on the list that decides what to stop.
+    if next == Step::StopApps {
+        agent.listing.outdate();
+    }
     Duration::ZERO
 }
 

@@ -54,7 +54,7 @@ impl Tick<'_> {
     async fn try_to_turn_away(&self) -> TurnedAway {
         let (agent, cause) = (self.agent, self.progress.report.cause);
         let has_port = agent.settings.host.http_port.is_some();
-        let is_polled = has_port && agent.life.get().ready_is_polled;
+        let is_polled = agent.is_ready_polled();
         let Some(cloud) = agent.clouds.cloud().filter(|_| cause != Cause::Drill) else {
             return if is_polled { TurnedAway::ReadyFails } else { TurnedAway::NoBalancer };
         };

@@ -18,6 +18,7 @@ pub use webhook::Alert;
 
 use super::Agent;
 use crate::text::word;
+use crate::time::Time;
 
 pub type SendToDaemon = Box<dyn Fn(String) + Send>;
 
@@ -70,8 +71,8 @@ pub fn publish(agent: &Agent) {
     let pages = &agent.outlets.pages;
     pages.is_ready.store(agent.is_ready(), Ordering::Relaxed);
     *pages.metrics.lock().unwrap() = metrics::render(agent).into();
-    if pages.ready_was_polled.load(Ordering::Relaxed) && !agent.life.get().ready_is_polled {
-        agent.life.update(|life| life.ready_is_polled = true);
+    if pages.ready_was_polled.swap(false, Ordering::Relaxed) {
+        agent.life.update(|life| life.ready_polled_at = Some(Time(Time::now().0 / 60_000 * 60_000)));
     }
 }
 

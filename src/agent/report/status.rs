@@ -7,12 +7,14 @@ use crate::home::VERSION;
 use crate::lifecycle::{Seen, Transition, choose_hooks};
 use crate::pm2::WorkerState;
 use crate::protocol::{CloudStatus, Notices, Status};
-use crate::time::{millis, seconds};
+use crate::time::{Time, millis, seconds};
 
 const LIST_AGE: Duration = millis(500);
 /// Polling status must not use up the account's rate limit.
 const FLEET_AGE: Duration = seconds(15);
 const FLEET_PATIENCE: Duration = seconds(1);
+/// AWS allows five minutes between health checks, and their time is kept to the minute.
+const LONGEST_CHECK_INTERVAL: Duration = seconds(420);
 
 impl Agent {
     /// Once the apps have proved ready, only leaving or having no app online ends it: a health check that failed at
@@ -20,6 +22,12 @@ impl Agent {
     pub fn is_ready(&self) -> bool {
         let is_serving = self.apps().all.iter().any(|managed| managed.app.has(WorkerState::Online));
         !self.phase().is_going() && self.life.get().proved_ready && is_serving
+    }
+
+    /// Health checks tell of a balancer that the cloud does not list.
+    pub fn is_ready_polled(&self) -> bool {
+        let is_recent = |at| Time::now().since(at) < LONGEST_CHECK_INTERVAL;
+        self.settings.host.http_port.is_some() && self.life.get().ready_polled_at.is_some_and(is_recent)
     }
 
     pub async fn status(&'static self) -> Status {

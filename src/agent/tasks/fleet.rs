@@ -5,13 +5,13 @@ use std::time::Duration;
 
 use tokio::sync::Mutex;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::TaskId;
 use crate::agent::Agent;
 use crate::lifecycle::Stage;
 use crate::protocol::{Guarantee, Leader};
-use crate::tasks::{Claim, ClaimStore, Claimed, Fleet, Standing, View, standing};
+use crate::tasks::{Claim, ClaimStore, Claimed, Fleet, LAST_RANK, Standing, View, standing};
 use crate::time::{Time, seconds};
 
 /// Without claims, the list alone keeps two hosts from running one slot.
@@ -56,6 +56,10 @@ impl Agent {
 
     /// The standing by which to decide on a slot that came due at `due`.
     pub(super) async fn standing_for(&self, due: Time, has_store: bool) -> Standing {
+        // Most of a large fleet tries last and is in no hurry, so it does not all ask in the same instant.
+        if has_store && matches!(self.standing(), Standing { is_leader: Some(false), rank: Some(LAST_RANK), .. }) {
+            sleep((due + self.settings.host.takeover_seconds.mul_f64(fastrand::f64())).since(Time::now())).await;
+        }
         let now = Time::now();
         self.read_fleet(if has_store { now - AGE_FOR_RANKING } else { due.max(now - AGE_FOR_DECIDING) }).await;
         self.standing()
@@ -102,7 +106,11 @@ impl Agent {
             (Ok(None), _) => View::OffCloud,
             (_, None) => View::Unreadable(self.problems.get("membership").unwrap_or_else(not_yet)),
             (_, Some(reading)) if reading.value == Stage::Outside => {
-                View::Outside { confirmed_for: reading.at.since(reading.since), was_member: self.life.get().was_member }
+                let life = self.life.get();
+                View::Outside {
+                    confirmed_for: reading.at.since(life.outside_since.unwrap_or(reading.at)),
+                    was_member: life.was_member,
+                }
             }
             _ => match self.scheduler.fleet.latest.borrow().clone() {
                 Some(Listed { fleet, .. }) => fleet.map_or_else(View::Unreadable, View::Member),

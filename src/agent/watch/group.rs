@@ -78,7 +78,10 @@ fn publish(agent: &'static Agent, membership: Membership, asked_at: Time) {
         format!("the API gives this instance the state {state:?}, which this release does not know; it causes nothing")
     };
     agent.problems.set("state", unknown.map(message));
-    agent.life.get_mut().was_member |= membership.group.is_some();
+    let mut life = agent.life.get_mut();
+    life.was_member |= membership.group.is_some();
+    life.outside_since = (stage == Stage::Outside).then(|| life.outside_since.unwrap_or(asked_at));
+    drop(life);
     agent.sight.membership.replace(Some(membership));
     agent.observe(|facts| {
         facts.stage = Some(Reading::after(facts.stage, stage, asked_at));
