@@ -143,6 +143,14 @@ describe('AWS notices', CONCURRENTLY, () => {
     assert.ok(host.events('exit')[0].at - postedAt > 4000, 'traffic still comes, so the app serves while it can')
   })
 
+  test('a kill_timeout that fills the notice does not keep the instance from deregistering', async (t) => {
+    const apps = [fixtureApp({ stopMs: 0 }, { kill_timeout: 300_000 })]
+    const { cloud, instance, host } = await startAwsHost(t, { aws: BEHIND_A_BALANCER, apps })
+    instance.postSpotNotice()
+    await host.waitForPhase('drained')
+    assert.ok(!cloud.isRegistered(instance))
+  })
+
   test('an API that hangs does not keep a notice from draining', async (t) => {
     const { cloud, instance, host } = await startAwsHost(t, {
       aws: BEHIND_A_BALANCER,

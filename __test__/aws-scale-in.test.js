@@ -72,6 +72,18 @@ describe('AWS scale-in', CONCURRENTLY, () => {
     assert.deepEqual(cloud.callsTo('DeregisterTargets'), [], 'the group has deregistered the instance itself')
   })
 
+  test('in a group with no balancer, whatever polls /ready gets the settle time to notice', async (t) => {
+    const ready = await readyEndpoint()
+    const settings = { http_port: ready.port, settle_seconds: 4 }
+    const { cloud, instance, host } = await startAwsHost(t, { settings, apps: [fixtureApp({ stopMs: 0 })] })
+    await host.waitFor('/ready to pass', async () => (await ready.status()) === 200)
+
+    const settled = { at: Date.now() + 4000 }
+    cloud.scaleIn(instance)
+    await waitForCompletion(host, cloud)
+    assertBefore([settled], host.events('signal'), 'the app is signalled after the settle time')
+  })
+
   test('twelve workers that need 5 s stop together, not two at a time', (t) => drainSlowWorkers(t, 12, 5000))
 
   test('with no terminate hook, apps stop shortly before the deregistration delay ends', async (t) => {

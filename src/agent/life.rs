@@ -70,6 +70,7 @@ pub fn pick_up(agent: &'static Agent) {
         life.machine.rebooted();
         (life.daemon, life.proved_ready, life.outside_since) = (daemon, false, None);
     }
+    agent.sight.note(|facts| facts.awaits_api = agent.clouds.cloud().is_some());
     // The command that asked for it has lost its connection.
     agent.life.get_mut().machine.end_drill();
     agent.step_life();
@@ -118,7 +119,7 @@ impl Agent {
     pub fn adopt_state(&'static self, instance_id: &str) {
         self.life.adopt(instance_id, |foreign| {
             info!("the stored state was another instance's, and is dropped");
-            let mut life = Life { daemon: foreign.daemon, ..Life::default() };
+            let mut life = Life { daemon: foreign.daemon, proved_ready: foreign.proved_ready, ..Life::default() };
             if foreign.machine.cause() == Some(Cause::Command) {
                 life.machine.ask_to_drain(Cause::Command);
             }

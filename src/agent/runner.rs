@@ -11,6 +11,7 @@ use tokio::task::spawn_local;
 
 use super::Agent;
 use crate::host::ProcessId;
+use crate::pm2::is_pm2s_own;
 use crate::tasks::runner::{COMMAND, Handle, Job};
 use crate::text::unique_token;
 
@@ -22,14 +23,9 @@ pub struct Runner {
 
 /// The module's environment without what PM2 put there, which would make a `pm2 start` in a command take it for the module.
 pub fn own_environment() -> BTreeMap<String, String> {
-    let is_pm2s = |name: &str| {
-        name.starts_with(|first: char| first.is_lowercase()) && !name.ends_with("_proxy")
-            || name.starts_with("NODE_CHANNEL_")
-            || name == "NODE_APP_INSTANCE"
-    };
     let variables =
         std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
-    variables.filter(|(name, _)| !is_pm2s(name)).collect()
+    variables.filter(|(name, _)| !is_pm2s_own(name)).collect()
 }
 
 impl Agent {

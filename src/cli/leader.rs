@@ -1,8 +1,9 @@
 //! `is-leader` and `run-on-leader`.
 
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
+use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 use super::client::call;
 use super::output::remark;
@@ -31,20 +32,27 @@ pub fn run_on_leader(context: &Context, name: String, slot: Option<Time>, comman
         return Ok(YES);
     };
 
-    let (ending, exit) =
-        match Command::new(&command[0]).args(&command[1..]).env("PM2_LIFECYCLE_SLOT", slot.to_string()).status() {
-            Ok(status) => {
-                let exit = status.code().unwrap_or(KILLED_BY_SIGNAL + status.signal().unwrap_or_default());
-                (Ending::new(status.code(), status.signal(), None), exit)
-            }
-            Err(error) => {
-                remark(format!("pm2-lifecycle: could not run {:?}: {error}", command[0]));
-                let exit = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
-                (Ending::new(None, None, Some(format!("could not start: {error}"))), exit)
-            }
-        };
+    let (ending, exit) = match run(command, slot) {
+        Ok(status) => {
+            let exit = status.code().unwrap_or(KILLED_BY_SIGNAL + status.signal().unwrap_or_default());
+            (Ending::new(status.code(), status.signal(), None), exit)
+        }
+        Err(error) => {
+            remark(format!("pm2-lifecycle: could not run {:?}: {error}", command[0]));
+            let exit = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
+            (Ending::new(None, None, Some(format!("could not start: {error}"))), exit)
+        }
+    };
     if let Some(Err(error)) = result_file.map(|file| ending.write(&file)) {
         remark(format!("pm2-lifecycle: could not record the end of the run: {error}"));
     }
     Ok(exit)
+}
+
+fn run(command: &[String], slot: Time) -> io::Result<ExitStatus> {
+    let mut child = Command::new(&command[0]);
+    // Node marks the standard streams close-on-exec, so they have to be handed over as copies.
+    let copy = |stream: &dyn AsFd| stream.as_fd().try_clone_to_owned();
+    child.stdin(copy(&io::stdin())?).stdout(copy(&io::stdout())?).stderr(copy(&io::stderr())?);
+    child.args(&command[1..]).env("PM2_LIFECYCLE_SLOT", slot.to_string()).status()
 }

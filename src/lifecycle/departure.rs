@@ -59,6 +59,7 @@ impl Departure {
             Some(Stage::LeaveWait | Stage::Left | Stage::WarmWait | Stage::Warm) => self.must_drain = true,
             Some(Stage::Outside) if read_since && self.announced => self.must_drain = true,
             Some(Stage::Leaving | Stage::Warming) if hooked => {}
+            None if facts.awaits_api => {}
             Some(Stage::Leaving | Stage::Warming) | None => {
                 // No wait state will come, or we would not see it: stop just before the balancer has finished.
                 let delay = facts.balancing.as_ref().and_then(|balancing| balancing.delay);

@@ -118,6 +118,8 @@ pub struct Facts {
     pub stage: Option<Reading<Stage>>,
     /// Whether the latest attempt to read the stage worked.
     pub api_answers: bool,
+    /// Whether the first attempt is still under way, so that silence means nothing yet.
+    pub awaits_api: bool,
     pub hooks: Option<Vec<Hook>>,
     pub balancing: Option<Balancing>,
     pub apps_ready: bool,

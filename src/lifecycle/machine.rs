@@ -257,7 +257,10 @@ impl Machine {
             [drain.cloud_bound, self.spot.deadline, departure.and_then(|departure| departure.deadline), hook_expires];
         drain.cloud_bound = bounds.into_iter().flatten().min();
 
-        let held = self.wait.as_ref().is_some_and(|wait| !rules.our_hooks(facts, wait.transition).is_empty());
+        // Just after a restart the hooks have not been read again.
+        let held = self.wait.as_ref().is_some_and(|wait| {
+            !rules.our_hooks(facts, wait.transition).is_empty() || facts.hooks.is_none() && wait.has_our_hook()
+        });
         let usual = drain.started + rules.drain_timeout;
         let enough = now + facts.stop_budget;
         drain.own_bound = match facts.tasks_end {

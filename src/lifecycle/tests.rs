@@ -54,6 +54,14 @@ impl Story {
         self.machine.phase(&self.facts)
     }
 
+    /// The machine is read back, and nothing has been seen yet.
+    fn restart(&mut self) -> &mut Self {
+        self.machine = serde_json::from_str(&serde_json::to_string(&self.machine).unwrap()).unwrap();
+        let Facts { stop_budget, tasks_end, .. } = self.facts;
+        self.facts = Facts { stop_budget, tasks_end, awaits_api: true, ..Facts::default() };
+        self
+    }
+
     fn time_left(&self) -> u64 {
         self.machine.drain().unwrap().deadline().since(self.now).as_secs()
     }
@@ -134,4 +142,22 @@ fn a_launch_that_times_out_gets_the_hooks_own_default() {
     let mut story = Story::in_service();
     assert!(matches!(story.stage(Stage::LaunchWait).after(0)[0].request, Request::Heartbeat(_)));
     assert_eq!(story.after(900)[0].request, Request::Complete(Verdict::Abandon));
+}
+
+#[test]
+fn a_restart_keeps_the_time_that_a_task_has_won() {
+    let mut story = Story::in_service();
+    story.facts.tasks_end = Some(story.now + seconds(3600));
+    story.target(Target::Terminated).stage(Stage::LeaveWait).after(0);
+    story.restart().after(600);
+    assert_eq!(story.time_left(), 3010);
+}
+
+#[test]
+fn a_restart_late_in_leaving_waits_for_the_api_before_it_drains() {
+    let mut story = Story::in_service();
+    story.target(Target::Terminated).stage(Stage::Leaving).after(0);
+    assert_eq!(story.restart().phase_after(400), Phase::Leaving);
+    story.facts.awaits_api = false;
+    assert_eq!(story.phase_after(1), Phase::Draining);
 }

@@ -92,6 +92,10 @@ impl Wait {
         Some(Wait { stage, transition, since: now, readiness: Readiness::Awaited, hooks: BTreeMap::new() })
     }
 
+    pub fn has_our_hook(&self) -> bool {
+        !self.hooks.is_empty()
+    }
+
     pub fn expires(&self) -> Option<Time> {
         self.hooks.values().filter_map(|progress| progress.expires).min()
     }

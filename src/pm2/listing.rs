@@ -169,9 +169,7 @@ impl Entry<'_> {
             is_module: fields.get("pmx_module") == Some(true),
             is_cluster: fields.text("exec_mode") == "cluster_mode",
             wrapper: self.wrapper(),
-            kill_timeout: millis(
-                kill_timeout.or(environment.number("PM2_KILL_TIMEOUT")).unwrap_or(DEFAULT_KILL_TIMEOUT_MS),
-            ),
+            kill_timeout: millis(kill_timeout.or(fields.number("PM2_KILL_TIMEOUT")).unwrap_or(DEFAULT_KILL_TIMEOUT_MS)),
             has_own_kill_timeout: kill_timeout.is_some_and(|timeout| timeout != DEFAULT_KILL_TIMEOUT_MS),
             listen_timeout: millis(fields.number("listen_timeout").unwrap_or(DEFAULT_LISTEN_TIMEOUT_MS)),
             watch: fields.get("watch").filter(|watch: &Value| !watch.is_null() && *watch != false),
@@ -211,6 +209,14 @@ pub fn apps(json: &str) -> serde_json::Result<Vec<App>> {
     Ok(apps)
 }
 
+/// PM2 keeps its options among a process's variables, and only their spelling tells them apart.
+pub fn is_pm2s_own(name: &str) -> bool {
+    let looks_like_an_option = name.starts_with(|first: char| first.is_lowercase() || first == '_');
+    looks_like_an_option && !name.ends_with("_proxy") && !name.starts_with("npm_")
+        || name.starts_with("NODE_CHANNEL_")
+        || name == "NODE_APP_INSTANCE"
+}
+
 pub fn launch(json: &str, app: &str) -> serde_json::Result<Option<Launch>> {
     let entries: Vec<Entry> = serde_json::from_str(json)?;
     let Some(Entry { pm2_env: fields, .. }) = entries.into_iter().find(|entry| entry.name() == app) else {
@@ -223,9 +229,12 @@ pub fn launch(json: &str, app: &str) -> serde_json::Result<Option<Launch>> {
             || key.starts_with("pm_")
             || key.starts_with("NODE_CHANNEL_")
     };
-    let variables = fields.environment().0.into_iter().filter(|(key, _)| !per_worker(&key.0));
+    // A reload replaces `env` with the ecosystem file's. What the app inherited then lives on only among PM2's own fields.
+    let declared = fields.environment().0;
+    let inherited = fields.0.iter().filter(|(key, _)| !is_pm2s_own(&key.0));
+    let variables = inherited.chain(&declared).filter(|(key, _)| !per_worker(&key.0));
     let environment = variables.map(|(key, raw)| {
-        (key.0.into_owned(), serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned()))
+        (key.0.to_string(), serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned()))
     });
     Ok(Some(Launch {
         directory: fields.text("pm_cwd").into(),

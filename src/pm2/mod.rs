@@ -5,4 +5,4 @@ mod frame;
 mod listing;
 
 pub use client::Pm2;
-pub use listing::{App, Launch, Worker, WorkerState};
+pub use listing::{App, Launch, Worker, WorkerState, is_pm2s_own};

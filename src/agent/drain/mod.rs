@@ -18,7 +18,7 @@ use super::Agent;
 use super::report::Alert;
 use crate::apps::{Apps, Managed, stopping_needs};
 use crate::host::{ProcessTable, inbound_connections};
-use crate::lifecycle::{Cause, Plan, TurnedAway};
+use crate::lifecycle::{Cause, Needs, Plan, TurnedAway};
 use crate::protocol::{DrainReport, EventKind, Step};
 use crate::settings::DrainMode;
 use crate::text::{counted, word};
@@ -97,7 +97,8 @@ struct Tick<'a> {
 /// Returns the pause before the next tick.
 async fn advance(agent: &'static Agent) -> Duration {
     let step = agent.drain.get().progress.as_ref().map(|progress| progress.report.step);
-    let apps = agent.recent_apps(if step == Some(Step::StopApps) { LIST_AGE_WHILE_STOPPING } else { seconds(1) }).await;
+    let fresh = agent.fresh_apps(if step == Some(Step::StopApps) { LIST_AGE_WHILE_STOPPING } else { seconds(1) }).await;
+    let apps = agent.apps();
     if !agent.phase().is_going() {
         return Duration::ZERO;
     }
@@ -109,12 +110,7 @@ async fn advance(agent: &'static Agent) -> Duration {
 
     let tiers = apps.tiers(|app| app.active().next().is_some() || agent.drain.get().stops.contains_key(&app.name));
     let DrainReport { step, started_at, deadline, .. } = progress.report;
-    let tick = Tick {
-        agent,
-        plan: Plan::new(started_at, deadline, &stopping_needs(&tiers, &agent.settings)),
-        progress,
-        tiers,
-    };
+    let tick = Tick { agent, plan: Plan::new(started_at, deadline, &needs(agent, &tiers)), progress, tiers };
     let host = &agent.settings.host;
     let (is_done, next) = match step {
         Step::TurnAway => (tick.turn_traffic_away().await, Step::Settle),
@@ -124,7 +120,10 @@ async fn advance(agent: &'static Agent) -> Duration {
             tick.run_command("before_drain_command", &host.before_drain_command, tick.plan.before_command_end),
             Step::StopApps,
         ),
-        Step::StopApps => (tick.stop_tiers(), Step::AfterCommand),
+        // An old list may lack an app, so it ends the step only when time is up.
+        Step::StopApps => {
+            (tick.stop_tiers() && (fresh.is_some() || Time::now() >= tick.plan.kill_at), Step::AfterCommand)
+        }
         Step::AfterCommand => {
             tick.stop_revivals();
             (
@@ -150,11 +149,25 @@ async fn advance(agent: &'static Agent) -> Duration {
     Duration::ZERO
 }
 
+fn is_early(managed: &Managed) -> bool {
+    managed.settings.lifecycle.drain == DrainMode::Early
+}
+
+/// An early app that is already stopping needs no time kept for it.
+fn needs(agent: &Agent, tiers: &[Vec<&Managed>]) -> Needs {
+    let counts = |managed: &&Managed| !is_early(managed) || !agent.drain.get().stops.contains_key(&managed.app.name);
+    let tiers: Vec<Vec<&Managed>> = tiers.iter().map(|tier| tier.iter().copied().filter(counts).collect()).collect();
+    stopping_needs(&tiers, &agent.settings)
+}
+
 fn stop_early_apps(agent: &'static Agent, apps: &Apps) {
-    let is_early = |managed: &&Managed| managed.settings.lifecycle.drain == DrainMode::Early;
     let is_free =
         |managed: &&Managed| !managed.app.workers.iter().any(|worker| agent.ledger.get().occupies(worker.pid));
-    stopping::hold_down(agent, &apps.all.iter().filter(is_early).filter(is_free).collect::<Vec<_>>(), None);
+    stopping::hold_down(
+        agent,
+        &apps.all.iter().filter(|managed| is_early(managed)).filter(is_free).collect::<Vec<_>>(),
+        None,
+    );
 }
 
 impl Tick<'_> {
@@ -196,10 +209,9 @@ impl Tick<'_> {
     /// A tier begins when the one before it has gone, or has used up its share of the time.
     fn stop_tiers(&self) -> bool {
         let (now, kill_at) = (Time::now(), self.plan.kill_at);
-        let is_early = |managed: &&&Managed| managed.settings.lifecycle.drain == DrainMode::Early;
         stopping::hold_down(
             self.agent,
-            &self.tiers.iter().flatten().filter(is_early).copied().collect::<Vec<_>>(),
+            &self.tiers.iter().flatten().filter(|managed| is_early(managed)).copied().collect::<Vec<_>>(),
             Some(kill_at),
         );
 

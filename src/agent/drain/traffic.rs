@@ -13,6 +13,8 @@ use crate::time::{Time, seconds};
 const FIRST_LOOK_PATIENCE: Duration = seconds(3);
 const BALANCING_PATIENCE: Duration = seconds(1);
 const DEREGISTRATION_PATIENCE: Duration = seconds(5);
+/// However short the time, a deregistration is worth one prompt answer.
+const LEAST_PATIENCE: Duration = seconds(1);
 const RETRY_PAUSE: Duration = seconds(5);
 
 impl Tick<'_> {
@@ -31,7 +33,9 @@ impl Tick<'_> {
     pub(super) async fn settle(&self) -> bool {
         let (agent, progress, now) = (self.agent, &self.progress, Time::now());
         // A scale-in that joins the drain has done the rest.
-        if matches!(agent.sight.facts().current_stage(), Some(Stage::LeaveWait | Stage::Left)) {
+        if matches!(agent.sight.facts().current_stage(), Some(Stage::LeaveWait | Stage::Left))
+            && self.by_cloud() == TurnedAway::ByCloud
+        {
             self.update(|progress| progress.turned_away = Some(TurnedAway::ByCloud));
             return true;
         }
@@ -46,9 +50,15 @@ impl Tick<'_> {
         false
     }
 
-    /// These calls get a few seconds at most, and never the apps' time.
+    /// These calls get a few seconds at most, and less when that would come out of the apps' time.
     async fn within<T>(&self, patience: Duration, call: impl Future<Output = T>) -> Option<T> {
-        timeout(patience.min(self.plan.settle_end.since(Time::now())), call).await.ok()
+        timeout(patience.min(self.plan.settle_end.since(Time::now()).max(LEAST_PATIENCE)), call).await.ok()
+    }
+
+    /// The cloud tells only its own balancers. Where the group has none, whatever polls `/ready` has yet to notice.
+    fn by_cloud(&self) -> TurnedAway {
+        let has_none = self.agent.sight.facts().balancing.as_ref().is_some_and(|balancing| !balancing.exists());
+        if has_none && self.agent.is_ready_polled() { TurnedAway::ReadyFails } else { TurnedAway::ByCloud }
     }
 
     async fn try_to_turn_away(&self) -> TurnedAway {
@@ -59,7 +69,7 @@ impl Tick<'_> {
             return if is_polled { TurnedAway::ReadyFails } else { TurnedAway::NoBalancer };
         };
         if matches!(cause, Cause::ScaleIn | Cause::WarmPool) {
-            return TurnedAway::ByCloud;
+            return self.by_cloud();
         }
 
         self.within(FIRST_LOOK_PATIENCE, agent.sight.first_look()).await;
@@ -68,7 +78,7 @@ impl Tick<'_> {
             None | Some(Stage::InService | Stage::Launching | Stage::Outside | Stage::Unknown) => {}
             // The cloud may have only just begun.
             Some(Stage::Leaving | Stage::Warming) if agent.sight.may_be_balanced() => return TurnedAway::Deregistered,
-            Some(_) => return TurnedAway::ByCloud,
+            Some(_) => return self.by_cloud(),
         }
 
         if let Some(group) = agent.sight.group()

@@ -1,16 +1,22 @@
 //! Records what became of a slot, and tells those who should know.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
-use tracing::{debug, info};
+use tracing::{debug, info, warn};
 
 use super::TaskId;
 use super::ledger::Running;
 use crate::agent::Agent;
 use crate::agent::report::Alert;
 use crate::protocol::{EventKind, Outcome, Run};
+use crate::tasks::STILL_RUNNING;
+use crate::tasks::runner::Ending;
 use crate::text::{counted, word};
-use crate::time::Time;
+use crate::time::{Time, seconds};
+
+/// A function that hangs in a worker would otherwise block its later slots, on every host, for good.
+const LONGEST_EXTERNAL_RUN: Duration = seconds(86_400);
 
 impl Agent {
     /// Closes the slot and stores the run in one write, so that a restart neither repeats nor forgets it.
@@ -24,8 +30,10 @@ impl Agent {
 
     pub(super) fn collect_endings(&self) {
         let running = self.ledger.get().running.clone();
-        for Running { task, slot, handle, .. } in running {
-            let Some(ending) = handle.ending() else { continue };
+        for Running { task, slot, handle, started_at, request_id, .. } in running {
+            let is_given_up = request_id.is_some() && Time::now().since(started_at) > LONGEST_EXTERNAL_RUN;
+            let silence = || Ending::new(None, None, Some("it reported no end within a day".into()));
+            let Some(ending) = handle.ending().or_else(|| is_given_up.then(silence)) else { continue };
             let reason = ending.failure();
             let begun = self
                 .ledger
@@ -85,6 +93,7 @@ impl Agent {
             Outcome::Failed => self.announce(Alert::TaskFailed, EventKind::Task, text, run),
             Outcome::Missed => self.announce(Alert::TaskMissed, EventKind::Task, text, run),
             Outcome::Succeeded => self.record(EventKind::Task, text, run),
+            Outcome::Skipped if run.reason.as_deref() == Some(STILL_RUNNING) => warn!("{text}"),
             // Every follower skips every slot.
             Outcome::Skipped | Outcome::Running => debug!("{text}"),
         }

@@ -3,11 +3,13 @@
 use std::sync::LazyLock;
 use std::time::Duration;
 
+use tracing::warn;
+
 use super::TaskId;
 use super::ledger::Running;
 use crate::agent::Agent;
 use crate::apps::Managed;
-use crate::pm2::Launch;
+use crate::pm2::{Launch, WorkerState};
 use crate::protocol::Outcome;
 use crate::settings::Task;
 use crate::tasks::runner::Job;
@@ -57,6 +59,11 @@ pub async fn settle(agent: &'static Agent, id: &TaskId) -> Time {
 }
 
 async fn attempt(agent: &'static Agent, id: &TaskId, managed: &Managed, task: &Task, slot: Time) -> Attempt {
+    // A clock that was far off can open a slot again, and our own claim on it would look like a win.
+    if agent.ledger.get().has_started(id, slot) {
+        agent.ledger.update(|ledger| ledger.agenda(id).map(|agenda| agenda.settle(slot)));
+        return Attempt::Settled;
+    }
     let for_fleet = task.keys.run_on == RunOn::Leader;
     let store = if for_fleet { agent.claim_store() } else { Ok(None) };
     let skip = |reason: String| {
@@ -67,7 +74,9 @@ async fn attempt(agent: &'static Agent, id: &TaskId, managed: &Managed, task: &T
         Ok(store) => store,
         Err(fault) => return skip(format!("held by a bad setting: {fault}")),
     };
-    let is_returning = agent.drain.get().owes(&managed.app.name) && managed.app.is_stopped();
+    // An app that is stopping may only be restarting.
+    let may_return = agent.drain.get().owes(&managed.app.name) || managed.app.has(WorkerState::Stopping);
+    let is_returning = may_return && managed.app.is_stopped();
     let unavailable = || match agent.phase() {
         phase if phase.is_going() => Some(format!("this host is {}", word(phase))),
         _ => (managed.app.is_stopped() && !is_returning).then(|| "its app is stopped".to_owned()),
@@ -115,7 +124,15 @@ async fn attempt(agent: &'static Agent, id: &TaskId, managed: &Managed, task: &T
         match agent.claim(store, &TOKEN, id, slot).await {
             Claimed::Won => {}
             Claimed::Lost(_) | Claimed::Undecided(_) if decision == Decision::ClaimAndSkip => {}
-            Claimed::Lost(holder) => return skip(format!("claimed by {holder}")),
+            Claimed::Lost(holder) => {
+                if holder == agent.host_name() {
+                    warn!(
+                        "task {:?}: this host claimed {slot} before the module restarted, so it may not have run",
+                        id.label()
+                    );
+                }
+                return skip(format!("claimed by {holder}"));
+            }
             Claimed::Undecided(cause) => return Attempt::Undecided(format!("the claim is undecided: {cause}")),
         }
     }

@@ -32,7 +32,7 @@ pub async fn watch(agent: &'static Agent, cloud: &dyn Cloud) {
             publish(agent, membership, asked_at);
             failures = 0;
         } else {
-            agent.observe(|facts| facts.api_answers = false);
+            agent.observe(|facts| (facts.api_answers, facts.awaits_api) = (false, false));
             failures += 1;
         }
         agent.sight.group_tried.set(()).ok();
@@ -85,7 +85,7 @@ fn publish(agent: &'static Agent, membership: Membership, asked_at: Time) {
     agent.sight.membership.replace(Some(membership));
     agent.observe(|facts| {
         facts.stage = Some(Reading::after(facts.stage, stage, asked_at));
-        facts.api_answers = true;
+        (facts.api_answers, facts.awaits_api) = (true, false);
     });
 }
 

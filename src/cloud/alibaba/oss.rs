@@ -12,6 +12,7 @@ use reqwest::{Method, StatusCode};
 use url::Url;
 
 use super::api::{Api, fault};
+use super::signer::Sha256Only;
 use crate::cloud::http::fetch;
 use crate::cloud::{CloudError, Proxy, http_client};
 use crate::settings::StoreAddress;
@@ -106,7 +107,7 @@ impl OssClaims {
             expires_in: None,
         };
         let signer = RequestSigner::new(bucket).with_region(region).with_signing_version(SigningVersion::V4);
-        signer.sign_request(&Context::new(), &mut parts, Some(&credential), None).await?;
+        signer.sign_request(&Context::new().with_crypto(Sha256Only), &mut parts, Some(&credential), None).await?;
         Ok(http_client(Proxy::FromEnvironment, &url)?
             .request(parts.method, url)
             .headers(parts.headers)

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use hmac::{Hmac, KeyInit, Mac};
 use percent_encoding::utf8_percent_encode;
-use sha2::Sha256;
+use reqsign_core::crypto::CryptoProvider;
+use sha2::{Digest, Sha256};
 
 use crate::text::{RESERVED, sha256_hex};
 
@@ -25,10 +26,40 @@ pub fn authorization(method: &str, query: &Pairs, headers: &Pairs, body: &str, k
     let header_names = headers.keys().map(String::as_str).collect::<Vec<_>>().join(";");
     let request = [method, "/", &canonical_query(query), &header_lines, &header_names, &sha256_hex(body)].join("\n");
 
-    let mut mac = Hmac::<Sha256>::new_from_slice(secret.as_bytes()).expect("HMAC takes a key of any length");
-    mac.update(format!("{ALGORITHM}\n{}", sha256_hex(request)).as_bytes());
-    let signature = hex::encode(mac.finalize().into_bytes());
+    let signature =
+        hex::encode(hmac_sha256(secret.as_bytes(), format!("{ALGORITHM}\n{}", sha256_hex(request)).as_bytes()));
     format!("{ALGORITHM} Credential={key_id},SignedHeaders={header_names},Signature={signature}")
+}
+
+fn hmac_sha256(key: &[u8], input: &[u8]) -> [u8; 32] {
+    Hmac::<Sha256>::new_from_slice(key)
+        .expect("HMAC takes a key of any length")
+        .chain_update(input)
+        .finalize()
+        .into_bytes()
+        .into()
+}
+
+/// The two hashes that the library for OSS signatures needs. Its ready-made provider would bring in RSA too.
+#[derive(Debug)]
+pub struct Sha256Only;
+
+impl CryptoProvider for Sha256Only {
+    fn sha256(&self, input: &[u8]) -> reqsign_core::Result<[u8; 32]> {
+        Ok(Sha256::digest(input).into())
+    }
+
+    fn hmac_sha256(&self, key: &[u8], input: &[u8]) -> reqsign_core::Result<[u8; 32]> {
+        Ok(hmac_sha256(key, input))
+    }
+
+    fn sha1(&self, _: &[u8]) -> reqsign_core::Result<[u8; 20]> {
+        Err(reqsign_core::Error::config_invalid("version 4 signatures use no SHA-1"))
+    }
+
+    fn hmac_sha1(&self, _: &[u8], input: &[u8]) -> reqsign_core::Result<[u8; 20]> {
+        self.sha1(input)
+    }
 }
 
 #[test]
