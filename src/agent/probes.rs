@@ -22,6 +22,8 @@ const TIMEOUT: Duration = seconds(2);
 type Streaks = HashMap<String, (Vec<u32>, u32)>;
 
 pub async fn run(agent: &'static Agent) {
+    // After a reboot the instance may be on its way out, and must not look ready meanwhile.
+    agent.sight.first_look().await;
     let mut streaks = Streaks::new();
     loop {
         if !is_wanted(agent) {

@@ -48,11 +48,15 @@ impl Alibaba {
         let action = self.action(group, hook).await?;
         let now = Time::now();
         let mut expires = action.expires;
-        let is_due = action.heartbeats_left > 0 && expires.since(now) < hook.timeout * 2 / 3;
-        if is_due && !action.is_done && self.is_our_turn(&action).await? {
-            // Longer than the hook's own timeout only when the heartbeats left would not otherwise last.
-            let stretched = needed_until.since(now) * 2 / action.heartbeats_left;
-            let timeout = hook.timeout.max(stretched).as_secs().clamp(30, 21_600);
+        let (left, needed) = (expires.since(now), needed_until.since(now));
+        let is_due = action.heartbeats_left > 0 && !action.is_done && left < hook.timeout * 2 / 3;
+        // Nothing shows whether the peer whose turn it is has sent one, so every busy host steps in later.
+        if is_due && (left < hook.timeout / 2 || self.is_our_turn(&action).await.unwrap_or(false)) {
+            // Alone, ask for more than the hook's timeout only if the heartbeats left would not last. In a batch, ask
+            // for all that is needed, since a shorter heartbeat would undo a peer's.
+            let wanted =
+                if action.peers.is_empty() { needed * 2 / action.heartbeats_left } else { needed + hook.timeout };
+            let timeout = hook.timeout.max(wanted).as_secs().clamp(30, 21_600);
             match self.send_heartbeat(&hook.id, &action.token, timeout).await {
                 Ok(()) => expires = now + seconds(timeout),
                 Err(error) if error.code.starts_with("LifecycleAction.") => {
@@ -65,7 +69,7 @@ impl Alibaba {
                 (action.expires, action.heartbeats_left) = (expires, action.heartbeats_left.saturating_sub(1))
             });
         }
-        Ok(if action.peers.is_empty() && action.heartbeats_left > 0 { Hold::Extendable } else { Hold::Until(expires) })
+        Ok(if action.heartbeats_left > 0 { Hold::Extendable } else { Hold::Until(expires) })
     }
 
     pub(super) async fn complete_action(&self, group: &str, hook: &Hook, own: Verdict) -> Result<Completion> {
@@ -130,7 +134,7 @@ impl Alibaba {
         self.api.call(ESS, "CompleteLifecycleAction", query).await.map(drop)
     }
 
-    /// The batch shares its heartbeats, so only the lowest id that is not yet done sends them.
+    /// The batch shares its heartbeats, so the lowest id that is not yet done goes first.
     async fn is_our_turn(&self, action: &Action) -> Result<bool> {
         if action.peers.is_empty() {
             return Ok(true);
