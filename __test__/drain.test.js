@@ -129,7 +129,7 @@ describe('a drain', CONCURRENTLY, () => {
     await host.waitFor('the command to end', () => !isAlive(commandPid))
   })
 
-  test('is not undone by a watched file that changes', async (t) => {
+  test('stops again what a watched file revives, and leaves the watch as it was', async (t) => {
     const { host } = await startAwsHost(t)
     const watched = path.join(host.dir, 'watched')
     fs.mkdirSync(watched)
@@ -138,13 +138,14 @@ describe('a drain', CONCURRENTLY, () => {
     await host.cli(['drain'])
 
     fs.writeFileSync(path.join(watched, 'change'), '')
+    await host.waitForLog(/drained[^]*stopping 1 worker of "web"/)
+    await host.waitFor('the app to be stopped again', async () => (await host.workers('web')).length === 0)
     await assertStaysStopped(host, 'web', 3000)
-    assert.equal(host.events('start').length, 1)
 
     await host.cli(['resume'])
-    assert.deepEqual((await host.list()).find(({ name }) => name === 'web').pm2_env.watch, [watched])
+    const [resumed] = await pidsOf(host, 'web')
     fs.writeFileSync(path.join(watched, 'another change'), '')
-    await host.waitForEvents('start', 3)
+    await host.waitFor('a restart', async () => (await pidsOf(host, 'web')).some((pid) => pid !== resumed))
   })
 
   test('goes on when its stored state is damaged and cannot be written', async (t) => {

@@ -3,15 +3,14 @@
 use std::cell::RefCell;
 use std::collections::HashSet;
 
-use serde_json::Value;
 use tokio::task::{JoinHandle, spawn_local};
 
 use super::Agent;
 use crate::pm2::{App, Worker};
 
+#[derive(Clone, Copy)]
 pub enum Change {
-    /// Carries the `watch` option that the stop turned off.
-    Start(Option<Value>),
+    Start,
     Stop,
     Delete,
     /// Adds a worker like this one, which is itself left alone.
@@ -33,7 +32,6 @@ impl Agent {
     /// Goes on without the caller. The handle gives whether PM2 made the change; a failure is logged here.
     pub fn change(&'static self, change: Change, app: &App, worker: &Worker) -> JoinHandle<bool> {
         let (id, name, to_stop, to_start) = (worker.id, app.name.clone(), app.kill_timeout, app.listen_timeout);
-        let is_watched = app.watch.is_some();
         let occupies = !matches!(change, Change::Duplicate);
         let is_free = !occupies || self.changes.under_way.borrow_mut().insert(id);
         self.listing.outdate();
@@ -42,9 +40,7 @@ impl Agent {
                 return false;
             }
             let result = match change {
-                Change::Start(None) => self.pm2.start(id, to_start).await,
-                Change::Start(Some(watch)) => self.pm2.start_watching(id, &watch, to_start).await,
-                Change::Stop if is_watched => tokio::join!(self.pm2.stop_watching(id), self.pm2.stop(id, to_stop)).1,
+                Change::Start => self.pm2.start(id, to_start).await,
                 Change::Stop => self.pm2.stop(id, to_stop).await,
                 Change::Delete => self.pm2.delete(id, to_stop).await,
                 Change::Duplicate => self.pm2.duplicate(id, to_start).await,

@@ -94,7 +94,10 @@ async fn answer(agent: &'static Agent, request: Request) -> Result<Value, String
         Request::Drain => agent.tell_machine(|machine, _| machine.ask_to_drain(Cause::Command)),
         Request::Resume => agent.tell_machine(|machine, facts| machine.resume(facts)),
         Request::Drill { force } => begin_drill(agent, force).await?,
-        Request::Leader => return reply(agent.leader(AGE_FOR_DECIDING, LEADER_PATIENCE).await),
+        Request::Leader => {
+            agent.refresh_fleet(AGE_FOR_DECIDING, LEADER_PATIENCE).await;
+            return reply(agent.leader());
+        }
         Request::BeginRun(request) => return reply(agent.begin_run(request).await?),
         Request::History => return reply(&*agent.history.get()),
         Request::Tasks => {

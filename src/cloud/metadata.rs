@@ -53,7 +53,15 @@ impl Metadata {
     pub async fn identity(&self) -> Result<Identity> {
         const PATH: &str = "dynamic/instance-identity/document";
         let read = || async {
-            let identity: Identity = self.json(PATH).await?.ok_or_else(|| self.failed(PATH, "HTTP 404"))?;
+            let item = async |path| self.text(path).await?.ok_or_else(|| self.failed(PATH, "HTTP 404"));
+            let identity = match self.json(PATH).await? {
+                Some(identity) => identity,
+                // Alibaba's container instances have no document.
+                None => Identity {
+                    instance_id: item("meta-data/instance-id").await?,
+                    region: item("meta-data/region-id").await?,
+                },
+            };
             let is_plain = is_plain_name(&identity.instance_id) && is_plain_name(&identity.region);
             if is_plain { Ok(identity) } else { Err(self.failed(PATH, "it names no instance or region")) }
         };

@@ -87,64 +87,47 @@ impl Pm2 {
 
     /// Apps and modules, each with its workers.
     pub async fn list(&self) -> Result<Vec<App>, Pm2Error> {
-        self.call("list its processes", "getMonitorData", json!([{}]), LIST_TIMEOUT, listing::apps).await
+        self.call("list its processes", "getMonitorData", json!({}), LIST_TIMEOUT, listing::apps).await
     }
 
     /// Kept apart from [`Self::list`], so that secrets are read only when a task needs them.
     pub async fn launch_of(&self, app: &str) -> Result<Option<Launch>, Pm2Error> {
-        self.call("list its processes", "getMonitorData", json!([{}]), LIST_TIMEOUT, |json| listing::launch(json, app))
+        self.call("list its processes", "getMonitorData", json!({}), LIST_TIMEOUT, |json| listing::launch(json, app))
             .await
     }
 
     pub async fn duplicate(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("add a worker", "duplicateProcessId", json!([id]), patience).await
+        self.change("add a worker", "duplicateProcessId", id, patience).await
     }
 
     pub async fn delete(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("remove a worker", "deleteProcessId", json!([id]), patience).await
+        self.change("remove a worker", "deleteProcessId", id, patience).await
     }
 
     pub async fn stop(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("stop a worker", "stopProcessId", json!([id]), patience).await
+        self.change("stop a worker", "stopProcessId", id, patience).await
     }
 
     pub async fn start(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("start a worker", "startProcessId", json!([id]), patience).await
+        self.change("start a worker", "startProcessId", id, patience).await
     }
 
-    /// A changed file would start a stopped worker again. PM2 forgets what it watched.
-    pub async fn stop_watching(&self, id: u64) -> Result<(), Pm2Error> {
-        self.change("stop watching files", "stopWatch", json!(["stopProcessId", id]), Duration::ZERO).await
+    async fn change(&self, attempt: &'static str, method: &str, id: u64, patience: Duration) -> Result<(), Pm2Error> {
+        self.call(attempt, method, id.into(), patience + CHANGE_TIMEOUT, |_| Ok(())).await
     }
 
-    /// Starts a stopped worker, and gives it back its `watch` option.
-    pub async fn start_watching(&self, id: u64, watch: &Value, patience: Duration) -> Result<(), Pm2Error> {
-        let arguments = json!([{ "id": id, "env": { "current_conf": { "watch": watch } } }]);
-        self.change("start a worker", "restartProcessId", arguments, patience).await
-    }
-
-    async fn change(
-        &self,
-        attempt: &'static str,
-        method: &str,
-        arguments: Value,
-        patience: Duration,
-    ) -> Result<(), Pm2Error> {
-        self.call(attempt, method, arguments, patience + CHANGE_TIMEOUT, |_| Ok(())).await
-    }
-
-    /// Must be given exactly the method's arguments: the daemon appends its callback unchecked, and restarts itself on an exception.
+    /// Sends exactly one argument: the daemon appends its callback unchecked, and restarts itself on an exception.
     async fn call<T>(
         &self,
         attempt: &'static str,
         method: &str,
-        arguments: Value,
+        argument: Value,
         timeout: Duration,
         read: impl FnOnce(&str) -> serde_json::Result<T>,
     ) -> Result<T, Pm2Error> {
         let failed = |cause: String| Pm2Error { attempt, cause };
         let id = format!("s:{}", self.calls.replace(self.calls.get() + 1)).into_bytes();
-        let request = format!("j:{}", json!({ "type": "call", "method": method, "args": arguments }));
+        let request = format!("j:{}", json!({ "type": "call", "method": method, "args": [argument] }));
         let (caller, reply) = oneshot::channel();
         if self.outgoing.send(frame::encode(&[request.as_bytes(), &id])).is_ok() {
             self.waiting.borrow_mut().retain(|_, caller| !caller.is_closed());

@@ -54,8 +54,6 @@ pub struct App {
     pub kill_timeout: Duration,
     pub has_own_kill_timeout: bool,
     pub listen_timeout: Duration,
-    /// PM2's `watch` option, if it is on.
-    pub watch: Option<Value>,
     pub autoscale_block: Value,
     pub lifecycle_block: Value,
     /// In order of instance number.
@@ -172,7 +170,6 @@ impl Entry<'_> {
             kill_timeout: millis(kill_timeout.or(fields.number("PM2_KILL_TIMEOUT")).unwrap_or(DEFAULT_KILL_TIMEOUT_MS)),
             has_own_kill_timeout: kill_timeout.is_some_and(|timeout| timeout != DEFAULT_KILL_TIMEOUT_MS),
             listen_timeout: millis(fields.number("listen_timeout").unwrap_or(DEFAULT_LISTEN_TIMEOUT_MS)),
-            watch: fields.get("watch").filter(|watch: &Value| !watch.is_null() && *watch != false),
             autoscale_block: environment.get("pm2_autoscale").unwrap_or_default(),
             lifecycle_block: environment.get("pm2_lifecycle").unwrap_or_default(),
             workers: Vec::new(),

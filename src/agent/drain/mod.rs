@@ -232,6 +232,7 @@ impl Tick<'_> {
         all_gone || gives_up
     }
 
+    /// `watch` is left on: once it is off, PM2 has no call that brings back the same paths.
     fn stop_revivals(&self) {
         stopping::hold_down(self.agent, &self.tiers.concat(), None);
     }

@@ -61,8 +61,6 @@ pub struct Owed {
     pub since: Time,
     /// The instance numbers of the workers that we stopped.
     pub instances: BTreeSet<u64>,
-    /// PM2's `watch` option, which is off while the app is stopped.
-    pub watch: Option<serde_json::Value>,
 }
 
 fn saved_list_time(home: &Home) -> Option<Time> {

@@ -1,6 +1,6 @@
 //! Undoes a drain: starts exactly the workers that it stopped, then registers with the target groups that it left.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -8,7 +8,6 @@ use tokio::task::JoinHandle;
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::record::Owed;
 use crate::agent::changes::Change;
 use crate::agent::{Agent, listing};
 use crate::lifecycle::Stage;
@@ -62,7 +61,7 @@ impl Restoring {
         let Some(apps) = apps.filter(|_| !agent.phase().is_going()) else { return TICK };
         for (name, owed) in owed {
             match apps.named(&name) {
-                Some(managed) if self.bring_back(agent, &managed.app, &owed) => {
+                Some(managed) if self.bring_back(agent, &managed.app, &owed.instances) => {
                     agent.drain.update(|record| record.repaid(&name, &agent.home));
                     agent.record(
                         EventKind::Drain,
@@ -87,9 +86,9 @@ impl Restoring {
     }
 
     /// Whether the app is back for good.
-    fn bring_back(&mut self, agent: &'static Agent, app: &App, owed: &Owed) -> bool {
+    fn bring_back(&mut self, agent: &'static Agent, app: &App, instances: &BTreeSet<u64>) -> bool {
         let mut is_back = true;
-        for worker in app.workers.iter().filter(|worker| owed.instances.contains(&worker.instance)) {
+        for worker in app.workers.iter().filter(|worker| instances.contains(&worker.instance)) {
             if let Some(Start::Sent(call)) = self.starts.get_mut(&worker.id)
                 && let Some(result) = futures_util::FutureExt::now_or_never(call)
             {
@@ -103,8 +102,7 @@ impl Restoring {
             let is_down = worker.state == WorkerState::Stopped && !matches!(start, Some(Start::Worked));
             let is_due = start.is_none_or(|start| matches!(start, Start::Failed(at) if at.elapsed() > RETRY_PAUSE));
             if is_down && is_due && !is_changing {
-                self.starts
-                    .insert(worker.id, Start::Sent(agent.change(Change::Start(owed.watch.clone()), app, worker)));
+                self.starts.insert(worker.id, Start::Sent(agent.change(Change::Start, app, worker)));
             }
             is_back &= !is_down && !is_changing;
         }

@@ -37,11 +37,8 @@ pub fn hold_down(agent: &'static Agent, apps: &[&Managed], kill_at: Option<Time>
                 record.stops.entry(app.name.clone()).or_insert_with(|| Stop { began_at: now, ..Stop::default() });
             if !due.is_empty() {
                 info!("stopping {} of {:?}", counted(due.len(), "worker"), app.name);
-                let owed = record.owed.entry(app.name.clone()).or_insert_with(|| Owed {
-                    since: now,
-                    instances: [].into(),
-                    watch: app.watch.clone(),
-                });
+                let owed =
+                    record.owed.entry(app.name.clone()).or_insert_with(|| Owed { since: now, instances: [].into() });
                 owed.instances.extend(due.iter().map(|worker| worker.instance));
                 stop.workers = stop.workers.max(app.active().count());
                 stop.grace_ends = Some(now + app.kill_timeout);

@@ -31,7 +31,7 @@ impl Agent {
     }
 
     pub async fn status(&'static self) -> Status {
-        let (_, leader) = tokio::join!(self.recent_apps(LIST_AGE), self.leader(FLEET_AGE, FLEET_PATIENCE));
+        tokio::join!(self.recent_apps(LIST_AGE), self.refresh_fleet(FLEET_AGE, FLEET_PATIENCE));
         super::publish(self);
         Status {
             version: VERSION.into(),
@@ -40,7 +40,7 @@ impl Agent {
             phase_reason: self.phase_reason(),
             ready: self.is_ready(),
             cloud: self.cloud_status(),
-            leader,
+            leader: self.leader(),
             apps: self.app_statuses(),
             tasks: self.task_statuses(),
             drain: self.drain.get().report(),

@@ -7,7 +7,7 @@ use tokio::sync::Mutex;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::TaskId;
+use super::{Scheduler, TaskId};
 use crate::agent::Agent;
 use crate::lifecycle::Stage;
 use crate::protocol::{Guarantee, Leader};
@@ -31,6 +31,13 @@ struct Listed {
     asked_at: Time,
     answered_at: Time,
     fleet: Result<Fleet, String>,
+}
+
+impl Scheduler {
+    /// For when this instance's own place in the list has changed.
+    pub fn forget_fleet(&self) {
+        self.fleet.latest.take();
+    }
 }
 
 impl Agent {
@@ -66,12 +73,15 @@ impl Agent {
     }
 
     /// Waits no longer than `patience` for a list that is no older than `max_age`.
-    pub async fn leader(&'static self, max_age: Duration, patience: Duration) -> Leader {
+    pub async fn refresh_fleet(&'static self, max_age: Duration, patience: Duration) {
         let read = spawn_local(async move {
             self.sight.first_look().await;
             self.read_fleet(Time::now() - max_age).await;
         });
         timeout(patience, read).await.ok();
+    }
+
+    pub fn leader(&self) -> Leader {
         let Standing { is_leader, leader, scope, reason, .. } = self.standing();
         let guarantee =
             if matches!(self.claim_store(), Ok(None)) { Guarantee::BestEffort } else { Guarantee::AtMostOnce };

@@ -29,6 +29,9 @@ pub async fn watch(agent: &'static Agent, cloud: &dyn Cloud) {
             if has_moved || details_due.is_some_and(|due| asked_at >= due) {
                 details_due = read_details(agent, cloud, &membership).await;
             }
+            if has_moved {
+                agent.scheduler.forget_fleet();
+            }
             publish(agent, membership, asked_at);
             failures = 0;
         } else {

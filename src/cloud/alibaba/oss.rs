@@ -8,6 +8,7 @@ use async_trait::async_trait;
 use percent_encoding::utf8_percent_encode;
 use reqsign_aliyun_oss::{Credential, RequestSigner, SigningVersion};
 use reqsign_core::{Context, SignRequest};
+use reqwest::header::AUTHORIZATION;
 use reqwest::{Method, StatusCode};
 use url::Url;
 
@@ -108,6 +109,9 @@ impl OssClaims {
         };
         let signer = RequestSigner::new(bucket).with_region(region).with_signing_version(SigningVersion::V4);
         signer.sign_request(&Context::new().with_crypto(Sha256Only), &mut parts, Some(&credential), None).await?;
+        // Alibaba's own SDKs leave an empty list out, which does not change the signature.
+        let authorization = parts.headers[AUTHORIZATION].to_str()?.replace("AdditionalHeaders=, ", "");
+        parts.headers.insert(AUTHORIZATION, authorization.parse()?);
         Ok(http_client(Proxy::FromEnvironment, &url)?
             .request(parts.method, url)
             .headers(parts.headers)
