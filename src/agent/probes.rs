@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use reqwest::header::CONNECTION;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 use url::Url;
@@ -102,6 +103,8 @@ async fn probe(url: &Url) -> Result<(), String> {
         let address = format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or_default());
         return TcpStream::connect(address).await.map(drop).map_err(|error| error.to_string());
     }
-    let status = http_client(Proxy::Never, url)?.get(url.clone()).send().await.map_err(describe_failure)?.status();
+    // An idle connection of ours would hold up a drain, which waits for the apps' connections to end.
+    let request = http_client(Proxy::Never, url)?.get(url.clone()).header(CONNECTION, "close");
+    let status = request.send().await.map_err(describe_failure)?.status();
     if status.is_success() || status.is_redirection() { Ok(()) } else { Err(format!("HTTP {status}")) }
 }

@@ -26,10 +26,9 @@ pub fn http_client(proxy: Proxy, url: &Url) -> Result<Client, String> {
     };
     let build = |builder: reqwest::ClientBuilder| builder.build().map_err(|error| root_cause(&error));
     match (proxy, url.scheme()) {
-        // An idle connection of ours would hold up a drain, which waits for the apps' connections to end.
-        (Proxy::Never, _) => CLIENTS[0].get_or_init(|| {
-            build(builder().no_proxy().pool_max_idle_per_host(0).tls_danger_accept_invalid_certs(true))
-        }),
+        (Proxy::Never, _) => {
+            CLIENTS[0].get_or_init(|| build(builder().no_proxy().tls_danger_accept_invalid_certs(true)))
+        }
         (Proxy::FromEnvironment, "http") => CLIENTS[1].get_or_init(|| build(builder().tls_certs_only([]))),
         (Proxy::FromEnvironment, _) => CLIENTS[2].get_or_init(|| build(builder())),
     }
