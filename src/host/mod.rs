@@ -4,13 +4,15 @@ mod connections;
 mod firmware;
 mod processes;
 mod resources;
+mod usage;
 
 use std::path::{Path, PathBuf};
 
 pub use connections::inbound_connections;
 pub use firmware::firmware_cloud;
-pub use processes::{ProcessId, ProcessTable, Sampler, Usage};
+pub use processes::{ProcessId, ProcessTable};
 pub use resources::{cpus, memory};
+pub use usage::{Sampler, Usage};
 
 /// Where `/sys`, `/etc` and the cgroup files are read from. A container can mount its host's elsewhere.
 pub fn root() -> PathBuf {

@@ -1,9 +1,8 @@
-//! Processes: who they are, what they have started and what they use.
+//! Processes: who they are and what they have started.
 
 use std::collections::HashMap;
 use std::path::Path;
 use std::sync::LazyLock;
-use std::time::Instant;
 
 use nix::sys::signal::{Signal, kill};
 use serde::{Deserialize, Serialize};
@@ -102,57 +101,5 @@ impl ProcessTable {
             }
         }
         found
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Usage {
-    /// Since the previous sample, with 100 for one core. `None` on a process's first sample.
-    pub cpu: Option<f64>,
-    pub resident_bytes: u64,
-}
-
-/// Samples CPU itself: PM2's figure covers the time since anybody last listed its processes.
-pub struct Sampler {
-    system: System,
-    cpu_millis: HashMap<u32, u64>,
-    sampled_at: Option<Instant>,
-}
-
-impl Sampler {
-    pub fn new() -> Self {
-        Sampler { system: super::system(), cpu_millis: HashMap::new(), sampled_at: None }
-    }
-
-    /// A pid that has gone is left out.
-    pub fn sample(&mut self, pids: &[u32]) -> HashMap<u32, Usage> {
-        // Earlier pids are refreshed once more, which is how sysinfo comes to forget them.
-        let mut refreshed: Vec<Pid> = pids.iter().map(|pid| Pid::from_u32(*pid)).collect();
-        refreshed.extend(self.system.processes().keys());
-        refreshed.sort_unstable();
-        refreshed.dedup();
-        if !refreshed.is_empty() {
-            self.system.refresh_processes_specifics(
-                ProcessesToUpdate::Some(&refreshed),
-                true,
-                bare().with_cpu().with_memory(),
-            );
-        }
-
-        let now = Instant::now();
-        let elapsed = self.sampled_at.replace(now).map(|before| (now - before).as_secs_f64());
-        let before = std::mem::take(&mut self.cpu_millis);
-        let mut usage = HashMap::new();
-        for &pid in pids {
-            let Some(process) = self.system.process(Pid::from_u32(pid)).filter(|process| is_running(process)) else {
-                continue;
-            };
-            let total = process.accumulated_cpu_time();
-            let spent = before.get(&pid).and_then(|earlier| total.checked_sub(*earlier));
-            let cpu = spent.zip(elapsed).map(|(millis, seconds)| millis as f64 / seconds / 10.0);
-            self.cpu_millis.insert(pid, total);
-            usage.insert(pid, Usage { cpu, resident_bytes: process.memory() });
-        }
-        usage
     }
 }

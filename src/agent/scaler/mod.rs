@@ -37,7 +37,7 @@ pub struct AppSizing {
 }
 
 pub async fn run(agent: &'static Agent) {
-    let mut sampler = Sampler::new();
+    let mut sampler = Sampler::default();
     let mut ticks = interval(seconds(1));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
