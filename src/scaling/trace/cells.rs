@@ -65,8 +65,10 @@ impl Clock {
         if Clock::Iso.seconds(cell, None).is_some() {
             return vec![Clock::Iso];
         }
-        let dates = ["%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%Y/%m/%d", "%Y-%m-%d"].map(Clock::Local);
-        dates.into_iter().chain([Clock::TimeOfDay]).filter(|clock| clock.seconds(cell, None).is_some()).collect()
+        let in_digits = ["%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y", "%d-%m-%Y", "%Y/%m/%d", "%Y-%m-%d"];
+        let with_names = ["%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%b %d, %Y", "%B %d, %Y"];
+        let dates = in_digits.into_iter().chain(with_names).map(Clock::Local);
+        dates.chain([Clock::TimeOfDay]).filter(|clock| clock.seconds(cell, None).is_some()).collect()
     }
 
     pub fn seconds(self, cell: &str, previous: Option<f64>) -> Option<f64> {
@@ -77,7 +79,8 @@ impl Clock {
             Clock::Count(unit) => number(cell, '.').map(|count| count * unit),
             Clock::Iso => cell.parse().ok().map(since_epoch).or_else(|| in_utc(cell.parse().ok()?)),
             Clock::Local(form) => {
-                let (date, time) = cell.split_once(' ').unwrap_or((cell, "0:00"));
+                let last_space_before_time = cell.find(':').and_then(|colon| cell[..colon].rfind(' '));
+                let (date, time) = last_space_before_time.map_or((cell, "0:00"), |space| cell.split_at(space));
                 Some(in_utc(Date::strptime(form, date.trim_end_matches(',')).ok()?.into())? + time_of_day(time)?)
             }
             // Of all the days that it could be on, the one nearest to the row before.

@@ -7,6 +7,7 @@ use crate::text::excerpt;
 
 const SAMPLE_ROWS: usize = 500;
 const TIME_HEADERS: [&str; 7] = ["time", "date", "second", "minute", "hour", "epoch", "elapsed"];
+const PLACEHOLDERS: [&str; 7] = ["nan", "inf", "infinity", "n/a", "#n/a", "na", "null"];
 /// As a separator, it leaves each line in one piece.
 const ONE_COLUMN: u8 = 0x1f;
 
@@ -34,6 +35,20 @@ impl Row {
     fn is_data(&self) -> bool {
         self.cells.iter().any(|cell| is_number(cell))
             && (is_number(self.cell(0)) || self.cells.iter().any(|cell| is_time(cell)))
+    }
+
+    /// Whether what stands above the first good row is a spoilt row, which must not pass for a header.
+    fn is_spoilt_data(&self, next: &Row) -> bool {
+        let is_placeholder = |cell: &String| {
+            let cell = cell.to_lowercase();
+            let has_number =
+                cell.split(' ').any(|word| word.starts_with(char::is_numeric) && !word.contains(char::is_alphabetic));
+            PLACEHOLDERS.contains(&cell.as_str())
+                || cell.starts_with('#') && cell.ends_with(['!', '?'])
+                || has_number && self.line > 1
+        };
+        self.cells.iter().zip(&next.cells).any(|(own, below)| is_time(own) && is_time(below))
+            || matches!(&self.cells[..], [only] if next.cells.len() == 1 && is_placeholder(only))
     }
 }
 
@@ -94,8 +109,15 @@ impl Layout {
                 "found no rows of data; give a text file with one column of rates, or with a time and a rate column",
             )?;
 
+        if header.is_spoilt_data(&data[0]) {
+            let row = excerpt(&header.cells.join(" "), 60);
+            return Err(format!(
+                "line {}: {row:?} holds no rate; give a number, or delete the line if it is a header",
+                header.line
+            ));
+        }
         let chosen = column.map(|name| find_column(name, &header, &data[0])).transpose()?;
-        let time_columns = time_columns(&header, &data[0], chosen);
+        let time_columns = time_columns(&header, &data, chosen);
         let rate_column = chosen.map_or_else(|| only_series(&header, &data[0], &time_columns), Ok)?;
         let first_time = time_columns.iter().map(|column| data[0].cell(*column)).collect::<Vec<_>>().join(" ");
         let clocks =
@@ -151,9 +173,12 @@ fn find_column(name: &str, header: &Row, first: &Row) -> Result<usize, String> {
     })
 }
 
-fn time_columns(header: &Row, first: &Row, rates: Option<usize>) -> Vec<usize> {
+fn time_columns(header: &Row, data: &[Row], rates: Option<usize>) -> Vec<usize> {
+    let first = &data[0];
+    // A column of remarks is neither time nor rate.
+    let has_values = |column: usize| is_time(first.cell(column)) || data.iter().any(|row| is_number(row.cell(column)));
     let others: Vec<usize> =
-        (0..first.cells.len()).filter(|column| Some(*column) != rates && !first.cell(*column).is_empty()).collect();
+        (0..first.cells.len()).filter(|column| Some(*column) != rates && has_values(*column)).collect();
     let written: Vec<usize> = others.iter().copied().filter(|column| is_time(first.cell(*column))).collect();
     match written[..] {
         [date, time, ..] if !first.cell(date).contains(':') => return vec![date, time],

@@ -21,6 +21,8 @@ fn every_layout_of_one_table_gives_the_same_rates() {
         "t,rate\n3/1/2025 11:59:59 PM,1000\n3/2/2025 12:00:01 AM,2.5\n",
         "t,rate\n1/3/2025 23:59:59,1000\n2/3/2025 0:00:01,2.5\n",
         "Label,Requests\n2025/03/01 23:59:59,1000\n2025/03/02 00:00:01,2.5\n",
+        "t,rate\n1 Mar 2025 23:59:59,1000\n2 Mar 2025 00:00:01,2.5\n",
+        "rate,note\n1000,launch\n1000,\n2.5,ok\n2.5,ok\n",
         "23:59:59|1000\n00:00:01|2.5\n",
         "time   rate\n0    1000\n2    2.5\n",
         "ms,rate\n0,900\n500,1100\n1000,1000\n1500,1000\n2000,2\n2500,3\n3000,2\n3500,3\n",
@@ -39,6 +41,9 @@ fn a_gap_keeps_the_rate_before_it_and_is_counted() {
 fn a_refusal_names_the_line_or_the_columns() {
     assert!(refusal("rate\n5\n\n\nNaN\n6\n").starts_with("line 5: \"NaN\""));
     assert!(refusal("time,rate\n0,5\n1,\n2,5\n").starts_with("line 3"));
+    for spoilt_first_row in ["rate\nn/a\n6\n", "rate\nabout 5\n6\n", "t,rate\n10:00,#REF!\n10:01,6\n10:02,6\n"] {
+        assert!(refusal(spoilt_first_row).starts_with("line 2"), "{spoilt_first_row:?}");
+    }
     assert!(refusal("time,eu,us\n0,5,6\n1,5,6\n").ends_with("--column: eu, us"));
 }
 
