@@ -147,6 +147,7 @@ describe('AWS launch hooks', CONCURRENTLY, () => {
       apps: [
         await probedApp({ name: 'parked', listenAfterMs: 600_000 }),
         fixtureApp({ name: 'migration', crashAfterMs: 0 }, { exec_mode: 'fork', autorestart: false }),
+        fixtureApp({ name: 'seed', crashAfterMs: 0 }, { exec_mode: 'fork', stop_exit_codes: [1], restart_delay: 300 }),
         fixtureApp(),
       ],
     })

@@ -24,6 +24,14 @@ function cpuMsOf(pid) {
   return (Number(fields[11]) + Number(fields[12])) * CLOCK_TICK_MS
 }
 
+// On its own, since the workers need most of a core.
+it("holds, and says so, while the workers use 90% of the host's CPUs", async (t) => {
+  const host = await startScalingHost(t, { hostRoot: cgroup({ 'cpu.max': '100000 100000' }) })
+  await host.startApps([host.app({ duty: 1 }, { instances: 3 })])
+  assert.match((await host.waitForCode('web', 'host_busy')).reason, /90%/)
+  await host.assertUntouched('web')
+})
+
 describe('scaling holds', { concurrency: 3 }, () => {
   it('[core] for fork-mode, ignored and disabled apps, busy or idle', async (t) => {
     const host = await startScalingHost(t, { settings: { ignore_apps: 'other, skipped,' } })

@@ -34,6 +34,13 @@ impl CloudError {
         let code = excerpt(code, 80);
         // A complaint about a signature quotes the request, session token and all.
         let message = match fault {
+            // Beanstalk's word for a permission of another service, which only the detail names.
+            Fault::Denied if code.starts_with("InsufficientPrivileges") => {
+                format!(
+                    "{action} {DENIED} ({code}: {}); give the instance's role that permission",
+                    excerpt(detail, 300)
+                )
+            }
             Fault::Denied => format!(
                 "{action} {DENIED} ({code}); give the instance's role that permission (see pm2-lifecycle iam-policy)"
             ),

@@ -10,6 +10,8 @@ use crate::time::{Time, seconds};
 const DEFAULT_DEREGISTRATION_DELAY: Duration = seconds(300);
 /// After this long, an API that keeps saying "in service" outweighs the metadata.
 const CONTRADICTION: Duration = seconds(60);
+/// A hook holds the instance at least this long, so one failed poll need not start the drain.
+const SHORTEST_HOOK: Duration = seconds(30);
 /// What a drain gets for its waits when the instance could go at any moment.
 const SHORTEST_WAITS: Duration = seconds(5);
 
@@ -63,7 +65,8 @@ impl Departure {
             Some(Stage::Leaving | Stage::Warming) | None => {
                 // No wait state will come, or we would not see it: stop just before the balancer has finished.
                 let delay = facts.balancing.as_ref().and_then(|balancing| balancing.delay);
-                let end = self.since + delay.unwrap_or(DEFAULT_DEREGISTRATION_DELAY);
+                let least = if hooked { SHORTEST_HOOK } else { Duration::ZERO };
+                let end = self.since + delay.unwrap_or(DEFAULT_DEREGISTRATION_DELAY).max(least);
                 if now + facts.stop_budget >= end {
                     self.must_drain = true;
                     self.deadline = (!hooked).then(|| end.max(now + facts.stop_budget + SHORTEST_WAITS));

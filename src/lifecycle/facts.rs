@@ -99,6 +99,8 @@ pub struct Balancing {
     pub others: bool,
     /// How long the cloud drains them at scale-in, when that is known.
     pub delay: Option<Duration>,
+    /// Why the delay could not be read.
+    pub delay_fault: Option<String>,
 }
 
 impl Balancing {

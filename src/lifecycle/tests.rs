@@ -161,3 +161,25 @@ fn a_restart_late_in_leaving_waits_for_the_api_before_it_drains() {
     story.facts.awaits_api = false;
     assert_eq!(story.phase_after(1), Phase::Draining);
 }
+
+#[test]
+fn heartbeats_that_keep_failing_bring_the_deadline_forward_to_the_hooks_own() {
+    let mut story = Story::in_service();
+    story.target(Target::Terminated).stage(Stage::LeaveWait);
+    let mut time_left_after_a_failure = |pause| {
+        let call = story.after(pause).remove(0);
+        story.machine.answered(&call, Answer::Failed, story.now);
+        story.after(0);
+        story.time_left()
+    };
+    assert_eq!([time_left_after_a_failure(0), time_left_after_a_failure(5)], [300, 25]);
+}
+
+#[test]
+fn one_failed_poll_does_not_start_a_drain_that_a_hook_will_hold() {
+    let mut story = Story::in_service();
+    story.facts.balancing = Some(Balancing { delay: Some(seconds(0)), ..Balancing::default() });
+    story.stage(Stage::Leaving).after(0);
+    story.facts.api_answers = false;
+    assert_eq!([story.phase_after(10), story.phase_after(10)], [Phase::Leaving, Phase::Draining]);
+}

@@ -55,6 +55,8 @@ struct Progress {
     #[serde(skip)]
     held_at: Option<Time>,
     #[serde(skip)]
+    failing_since: Option<Time>,
+    #[serde(skip)]
     next_beat: Time,
     #[serde(skip)]
     next_completion: Time,
@@ -133,7 +135,7 @@ impl Wait {
         match (call.request, answer) {
             (_, Answer::Completed) => progress.done = true,
             (_, Answer::Held(hold)) => {
-                progress.held_at = Some(now);
+                (progress.held_at, progress.failing_since) = (Some(now), None);
                 progress.next_beat = now + beat;
                 progress.expires = if let Hold::Until(time) = hold { Some(time) } else { None };
             }
@@ -142,7 +144,15 @@ impl Wait {
                 progress.expires = Some(progress.held_at.unwrap_or(self.since) + call.hook.timeout);
                 progress.next_beat = now + beat;
             }
-            (Request::Heartbeat(_), _) => progress.next_beat = now + (beat / 3).min(seconds(5)),
+            (Request::Heartbeat(_), _) => {
+                // A deadline never moves back, so a passing fault must not set one.
+                if answer == Answer::Failed
+                    && now.since(*progress.failing_since.get_or_insert(now)) >= call.hook.timeout / 6
+                {
+                    progress.expires = Some(progress.held_at.unwrap_or(self.since) + call.hook.timeout);
+                }
+                progress.next_beat = now + (beat / 3).min(seconds(5));
+            }
             (Request::Complete(_), _) => {
                 progress.refusals += u32::from(answer == Answer::NoAction);
                 progress.done = progress.refusals >= MOST_REFUSALS;

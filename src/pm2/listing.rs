@@ -144,7 +144,8 @@ impl Entry<'_> {
             "launching" => WorkerState::Launching,
             "stopping" => WorkerState::Stopping,
             "errored" => WorkerState::Errored,
-            "stopped" if pid == 0 => WorkerState::Stopped,
+            // A crash keeps its old pid. With a restart delay, PM2 says "waiting" even of what it will not restart.
+            "stopped" | "waiting restart" if pid == 0 => WorkerState::Stopped,
             _ if restarts_itself => WorkerState::Crashed,
             _ => WorkerState::Stopped,
         };
@@ -254,7 +255,8 @@ mod tests {
             ("online", 0, true, WorkerState::Crashed),
             ("stopped", 7, true, WorkerState::Crashed),
             ("stopped", 0, true, WorkerState::Stopped),
-            ("waiting restart", 0, true, WorkerState::Crashed),
+            ("waiting restart", 7, true, WorkerState::Crashed),
+            ("waiting restart", 0, true, WorkerState::Stopped),
             ("waiting restart", 0, false, WorkerState::Stopped),
         ] {
             let entry = json!([{ "pid": pid, "pm2_env": { "name": "a", "pm_id": 1, "status": status, "autorestart": autorestart } }]);

@@ -57,16 +57,23 @@ impl Tick<'_> {
 
     /// The cloud tells only its own balancers. Where the group has none, whatever polls `/ready` has yet to notice.
     fn by_cloud(&self) -> TurnedAway {
-        let has_none = self.agent.sight.facts().balancing.as_ref().is_some_and(|balancing| !balancing.exists());
-        if has_none && self.agent.is_ready_polled() { TurnedAway::ReadyFails } else { TurnedAway::ByCloud }
+        let facts = self.agent.sight.facts();
+        let has_none = facts.balancing.as_ref().is_some_and(|balancing| !balancing.exists());
+        let may_have_just_begun =
+            matches!(facts.last_stage(), None | Some(Stage::InService | Stage::Leaving | Stage::Warming));
+        match (has_none, may_have_just_begun) {
+            (true, _) if self.agent.is_ready_polled() => TurnedAway::ReadyFails,
+            (false, true) => TurnedAway::Deregistered,
+            _ => TurnedAway::ByCloud,
+        }
     }
 
     async fn try_to_turn_away(&self) -> TurnedAway {
         let (agent, cause) = (self.agent, self.progress.report.cause);
         let has_port = agent.settings.host.http_port.is_some();
-        let is_polled = agent.is_ready_polled();
+        let with_no_balancer = if agent.is_ready_polled() { TurnedAway::ReadyFails } else { TurnedAway::NoBalancer };
         let Some(cloud) = agent.clouds.cloud().filter(|_| cause != Cause::Drill) else {
-            return if is_polled { TurnedAway::ReadyFails } else { TurnedAway::NoBalancer };
+            return with_no_balancer;
         };
         if matches!(cause, Cause::ScaleIn | Cause::WarmPool) {
             return self.by_cloud();
@@ -76,8 +83,6 @@ impl Tick<'_> {
         let stage = agent.sight.facts().last_stage();
         match stage {
             None | Some(Stage::InService | Stage::Launching | Stage::Outside | Stage::Unknown) => {}
-            // The cloud may have only just begun.
-            Some(Stage::Leaving | Stage::Warming) if agent.sight.may_be_balanced() => return TurnedAway::Deregistered,
             Some(_) => return self.by_cloud(),
         }
 
@@ -87,7 +92,7 @@ impl Tick<'_> {
             agent.sight.note(|facts| facts.balancing = Some(balancing));
         }
         if !agent.sight.may_be_balanced() {
-            return if is_polled { TurnedAway::ReadyFails } else { TurnedAway::NoBalancer };
+            return with_no_balancer;
         }
         let balancing = agent.sight.facts().balancing.clone();
         let is_out = match balancing {
@@ -96,7 +101,10 @@ impl Tick<'_> {
                     join_all(balancing.target_groups.iter().map(|group| self.deregister(cloud, group))).await;
                 !balancing.others && !outcomes.contains(&false)
             }
-            None => self.try_again_later(),
+            None => {
+                self.try_again_later();
+                false
+            }
         };
         match (is_out, has_port) {
             (true, _) => TurnedAway::Deregistered,
@@ -116,17 +124,14 @@ impl Tick<'_> {
         let cause = failure.as_ref().map_or("no answer in time", |error| &error.message);
         self.note(format!("could not deregister from {target_group}: {cause}"));
         if failure.is_none_or(|error| error.fault != Fault::Denied) {
-            return self.try_again_later();
-        }
-        if is_new {
+            self.try_again_later();
+        } else if is_new {
             self.agent.drain.update(|record| record.deregistered.remove(target_group));
         }
         false
     }
 
-    /// Always false: traffic has not been turned away.
-    fn try_again_later(&self) -> bool {
+    fn try_again_later(&self) {
         self.update(|progress| progress.retry_at = Some(Time::now() + RETRY_PAUSE));
-        false
     }
 }

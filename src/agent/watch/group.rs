@@ -60,7 +60,9 @@ async fn read_details(agent: &Agent, cloud: &dyn Cloud, membership: &Membership)
     let (hooks, balancing) = tokio::join!(cloud.hooks(group), balancing);
 
     let pause = |error: &CloudError| if error.fault == Fault::Denied { RETRY_AFTER_DENIAL } else { Duration::ZERO };
-    let retry_after = hooks.as_ref().err().into_iter().chain(balancing.as_ref().err()).map(pause).min();
+    let lacks_delay = matches!(&balancing, Ok(Some(balancing)) if balancing.delay_fault.is_some());
+    let failures = hooks.as_ref().err().into_iter().chain(balancing.as_ref().err());
+    let retry_after = failures.map(pause).chain(lacks_delay.then_some(RETRY_AFTER_DENIAL)).min();
     let hooks = agent.problems.unless_failed("hooks", hooks);
     let balancing = agent.problems.unless_failed("balancing", balancing).flatten();
     agent.sight.note(|facts| {
@@ -69,6 +71,7 @@ async fn read_details(agent: &Agent, cloud: &dyn Cloud, membership: &Membership)
     });
 
     let (facts, rules) = (agent.sight.facts(), agent.rules());
+    agent.problems.set("delay", facts.balancing.as_ref().and_then(|balancing| balancing.delay_fault.clone()));
     let doubt = |transition| choose_hooks(facts.hooks.as_deref(), transition, rules.hook_setting(transition)).doubt;
     agent.problems.set_all("hook choice", [Transition::Launch, Transition::Terminate].into_iter().filter_map(doubt));
     retry_after.map(|pause| Time::now() + pause)

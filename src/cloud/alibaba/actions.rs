@@ -1,5 +1,7 @@
 //! Lifecycle actions. One covers every instance of a scaling activity, and its token has to be looked for.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 
 use super::Alibaba;
@@ -11,6 +13,8 @@ use crate::time::{Time, seconds};
 
 /// For the whole wait, and shared by the batch.
 const MOST_HEARTBEATS: u32 = 20;
+const SHORTEST_HEARTBEAT: Duration = seconds(30);
+const LONGEST_HEARTBEAT: Duration = seconds(21_600);
 
 #[derive(Clone)]
 pub struct Action {
@@ -53,12 +57,14 @@ impl Alibaba {
         // Nothing shows whether the peer whose turn it is has sent one, so every busy host steps in later.
         if is_due && (left < hook.timeout / 2 || self.is_our_turn(&action).await.unwrap_or(false)) {
             // Alone, ask for more than the hook's timeout only if the heartbeats left would not last. In a batch, ask
-            // for all that is needed, since a shorter heartbeat would undo a peer's.
+            // for all that is needed, since the batch may use up the rest.
             let wanted =
                 if action.peers.is_empty() { needed * 2 / action.heartbeats_left } else { needed + hook.timeout };
-            let timeout = hook.timeout.max(wanted).as_secs().clamp(30, 21_600);
+            let timeout = hook.timeout.max(wanted).clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT).as_secs();
             match self.send_heartbeat(&hook.id, &action.token, timeout).await {
-                Ok(()) => expires = now + seconds(timeout),
+                Ok(()) if action.peers.is_empty() => expires = now + seconds(timeout),
+                // A peer's next heartbeat may be shorter than ours, but never than this.
+                Ok(()) => expires = now + hook.timeout.max(SHORTEST_HEARTBEAT),
                 Err(error) if error.code.starts_with("LifecycleAction.") => {
                     self.change_action(hook, |action| action.heartbeats_left = 0);
                     return Ok(Hold::Until(expires));

@@ -168,7 +168,7 @@ impl Balancers for Alibaba {
         let others =
             own.any(|listed| kinds.iter().any(|kind| listed[kind].as_array().is_some_and(|list| !list.is_empty())));
         // ESS takes an instance out of its balancers at once, and states no delay.
-        Ok(Balancing { target_groups: Vec::new(), others, delay: Some(Duration::ZERO) })
+        Ok(Balancing { others, delay: Some(Duration::ZERO), ..Balancing::default() })
     }
 
     async fn set_registered(&self, target_group: &str, _registered: bool) -> Result<()> {

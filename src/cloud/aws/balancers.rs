@@ -60,6 +60,7 @@ impl Balancers for Aws {
             }
         }
         let delays = join_all(balancing.target_groups.iter().map(|arn| self.deregistration_delay(arn))).await;
+        balancing.delay_fault = delays.iter().find_map(|delay| Some(delay.as_ref().err()?.message.clone()));
         let longest = delays.into_iter().try_fold(Duration::ZERO, |longest, delay| Some(longest.max(delay.ok()??)));
         balancing.delay = longest.filter(|_| !balancing.others);
         Ok(balancing)

@@ -57,6 +57,9 @@ pub fn policy(settings: &Settings, place: &Place) -> Value {
         let resource =
             format!("{arn}:elasticbeanstalk:*:*:environment/*/{}", if named.is_empty() { "*" } else { named });
         statements.push(allow("ReadEnvironment", &["elasticbeanstalk:DescribeEnvironmentResources"], &resource));
+        // Beanstalk is reported to read its stack with the caller's rights.
+        let stacks = format!("{arn}:cloudformation:*:*:stack/awseb-*/*");
+        statements.push(allow("ReadEnvironmentStack", &["cloudformation:ListStackResources"], &stacks));
     }
     if let Some(store) = settings.host.claim_store.as_ref().filter(|store| store.provider == Provider::Aws) {
         statements.push(allow(
@@ -64,6 +67,8 @@ pub fn policy(settings: &Settings, place: &Place) -> Value {
             &["s3:PutObject", "s3:GetObject"],
             &format!("{arn}:s3:::{}/{}*", store.bucket, store.prefix),
         ));
+        // Without it S3 answers 403, not 404, for a claim that does not exist.
+        statements.push(allow("SeeUnclaimedSlots", &["s3:ListBucket"], &format!("{arn}:s3:::{}", store.bucket)));
     }
     json!({ "Version": "2012-10-17", "Statement": statements })
 }
