@@ -110,3 +110,17 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(Option<String>, T), Stri
     }
     Ok((envelope.instance_id, serde_json::from_str(envelope.data.get()).map_err(damaged)?))
 }
+
+/// The samples were written in mid-drain by a release of that version. They never change: a new version adds its own.
+#[test]
+fn files_of_version_1_open_whole() {
+    fn assert_nothing_is_lost<T: Serialize + DeserializeOwned>(text: &str) {
+        let (_, data) = decode::<T>(text.as_bytes()).unwrap();
+        assert_eq!(serde_json::json!(data), serde_json::from_str::<serde_json::Value>(text).unwrap()["data"]);
+    }
+    assert_nothing_is_lost::<super::life::Life>(include_str!("stored-v1/lifecycle.json"));
+    assert_nothing_is_lost::<super::drain::Record>(include_str!("stored-v1/drain.json"));
+    assert_nothing_is_lost::<super::scaler::Policies>(include_str!("stored-v1/scaling.json"));
+    assert_nothing_is_lost::<super::tasks::Ledger>(include_str!("stored-v1/tasks.json"));
+    assert_nothing_is_lost::<crate::protocol::History>(include_str!("stored-v1/history.json"));
+}
