@@ -75,7 +75,7 @@ fn pids(managed: &Managed) -> Vec<u32> {
 async fn examine(agent: &Agent, managed: &Managed, streaks: &Streaks) -> AppHealth {
     let app = &managed.app;
     let health = if agent.drain.get().owes(&app.name) {
-        Health::Down("was stopped by a drain and is not back yet")
+        Health::Down("is starting again after a drain")
     } else if app.is_stopped() {
         Health::Stopped
     } else if app.has(WorkerState::Errored) || app.has(WorkerState::Crashed) {

@@ -52,14 +52,15 @@ fn agrees(question: &str) -> bool {
 
 /// Shows each step that takes a while. `None` if the drain is undone.
 fn follow(context: &Context, mut status: Status) -> Result<Option<DrainReport>, String> {
-    let mut shown = None;
+    let (mut seen, mut shown) = (None, None);
     loop {
         match status.drain {
             Some(report) if report.step == Step::Done => return Ok(Some(report)),
-            Some(report) if shown.replace(report.step) != Some(report.step) => {
-                remark(format!("{}...", views::step(report.step)))
+            Some(DrainReport { step, .. }) => {
+                if seen.replace(step) == Some(step) && shown.replace(step) != Some(step) {
+                    remark(format!("{}...", views::step(step)));
+                }
             }
-            Some(_) => {}
             None => return Ok(None),
         }
         sleep(POLL);

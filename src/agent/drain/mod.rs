@@ -137,6 +137,11 @@ async fn advance(agent: &'static Agent) -> Duration {
             return SLOW_TICK;
         }
     };
+    let next = match next {
+        Step::BeforeCommand if host.before_drain_command.is_empty() => Step::StopApps,
+        Step::AfterCommand if host.after_drain_command.is_empty() => Step::Done,
+        next => next,
+    };
     match (is_done, next) {
         (false, _) => return TICK,
         (true, Step::Done) => tick.finish(),
