@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::value::RawValue;
 
 use crate::lifecycle::{Cause, Phase};
 use crate::scaling::Reason;
@@ -236,7 +236,8 @@ pub struct Event {
     pub at: Time,
     pub kind: EventKind,
     pub text: String,
-    pub details: Value,
+    /// Kept as text, which takes far less memory.
+    pub details: Box<RawValue>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

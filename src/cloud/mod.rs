@@ -186,7 +186,7 @@ fn is_plain_name(name: &str) -> bool {
     !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-/// The code in an S3 or OSS error. The rest of such a body may quote the request's credentials.
+/// The code in an XML error. The rest of such a body may quote the request's credentials.
 fn xml_error_code(body: &str) -> Option<&str> {
     Some(body.split_once("<Code>")?.1.split_once('<')?.0)
 }

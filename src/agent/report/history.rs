@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::Serialize;
-use serde_json::json;
+use serde_json::value::to_raw_value;
 
 use crate::agent::Agent;
 use crate::protocol::{Event, EventKind, Sample};
@@ -25,7 +25,12 @@ impl Agent {
 
     pub(super) fn add_event(&self, kind: EventKind, text: String, details: impl Serialize) {
         self.history.update(|history| {
-            history.events.push(Event { at: Time::now(), kind, text, details: json!(details) });
+            history.events.push(Event {
+                at: Time::now(),
+                kind,
+                text,
+                details: to_raw_value(&details).unwrap_or_default(),
+            });
             let is_alike = |event: &Event| event.kind == kind;
             if history.events.iter().filter(|event| is_alike(event)).count() > MOST_EVENTS {
                 history.events.iter().position(is_alike).map(|oldest| history.events.remove(oldest));

@@ -21,7 +21,7 @@ use aws_smithy_http_client::{Builder, ConnectorBuilder, tls};
 use tokio::sync::OnceCell;
 
 use crate::cloud::metadata::{KeyCache, Metadata, RoleKeys};
-use crate::cloud::{CloudError, Fault, Result, api_fault, variable};
+use crate::cloud::{CloudError, Fault, Result, api_fault, variable, xml_error_code};
 use crate::settings::Settings;
 use crate::text::root_cause;
 use crate::time::{Time, seconds};
@@ -140,7 +140,9 @@ impl Session {
     where
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
-        let Some(code) = error.code() else {
+        // Services that imitate AWS may wrap the code in another envelope than the SDK expects.
+        let body = error.raw_response().and_then(|reply| str::from_utf8(reply.body().bytes()?).ok());
+        let Some(code) = error.code().or_else(|| xml_error_code(body?)) else {
             let cause = match (&error, error.raw_response()) {
                 (SdkError::TimeoutError(_), _) => "no answer in time (timed out)".into(),
                 (_, Some(reply)) => format!("HTTP {} with an unreadable body", reply.status().as_u16()),
