@@ -17,10 +17,11 @@ const { compareRules, measureReplaySpeed, showTrade } = require('./traces/compar
  * @property {string} [plot] the SVG file to write
  * @property {number} cores
  * @property {number} peakCores
+ * @property {number} minutes of the soak
  * @property {boolean} quick
  */
 
-const USAGE = `usage: npm run bench -- [FOLDER] [PART...] [--cores 16] [--peak-cores 10] [--plot FILE] [--quick]
+const USAGE = `usage: npm run bench -- [FOLDER] [PART...] [--cores 16] [--peak-cores 10] [--plot FILE] [--minutes 10] [--quick]
 
 FOLDER holds traces (*.csv: a header, then one rate a second). Without one, traces are generated.
 With no PART, all but the soak run. --quick shortens the live parts, to try them out.
@@ -31,7 +32,7 @@ With no PART, all but the soak run. --quick shortens the live parts, to try them
   reaction   from idle to a second worker, beside pm2-autoscale
   cost       CPU and memory at 8 and 80 workers, beside pm2-autoscale
   lifecycle  delays around a spot notice, a drain and a launch hook
-  soak       memory over ten minutes of fast polls and churn`
+  soak       memory over --minutes of fast polls and churn`
 
 /** @type {Record<string, (options: Options) => Promise<void>>} */
 const PARTS = {
@@ -54,6 +55,7 @@ async function main() {
       cores: { type: 'string', default: '16' },
       'peak-cores': { type: 'string', default: '10' },
       plot: { type: 'string' },
+      minutes: { type: 'string', default: '10' },
       quick: { type: 'boolean', default: false },
       help: { type: 'boolean', short: 'h' },
     },
@@ -68,6 +70,7 @@ async function main() {
     plot: fromUser(values.plot),
     cores: Number(values.cores),
     peakCores: Number(values['peak-cores']),
+    minutes: Number(values.minutes),
     quick: Boolean(values.quick),
   }
   const memory = `${Math.round(os.totalmem() / 2 ** 30)} GB`

@@ -33,7 +33,7 @@ function total(metrics, name) {
  * claimed task runs every 2 s and its status and metrics are read.
  * @param {import('../index.js').Options} options
  */
-async function measureSoak({ scope, quick }) {
+async function measureSoak({ scope, minutes, quick }) {
   const cloud = await startAws(scope)
   const instance = await cloud.addInstance()
   const port = await freePort()
@@ -66,7 +66,7 @@ async function measureSoak({ scope, quick }) {
 
   const rows = []
   const start = Date.now()
-  for (let minute = 1; minute <= (quick ? 1 : 10); minute += 1) {
+  for (let minute = 1; minute <= (quick ? 1 : minutes); minute += 1) {
     while (Date.now() < start + minute * 60_000) await churn()
     // A module that had restarted would show flat memory for the wrong reason.
     if ((await host.modulePid()) !== pid) throw new Error(`the module restarted\n${host.log()}`)
