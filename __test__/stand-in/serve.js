@@ -29,7 +29,10 @@ async function serve(scope, answer) {
   })
   server.keepAliveTimeout = 0
   await once(server.listen(0, '127.0.0.1'), 'listening')
-  scope.after(() => server.close().closeAllConnections())
+  scope.after(() => {
+    server.close()
+    server.closeAllConnections()
+  })
   return `http://127.0.0.1:${/** @type {import('node:net').AddressInfo} */ (server.address()).port}`
 }
 
