@@ -7,6 +7,7 @@ const fs = require('node:fs')
 const path = require('node:path')
 const { describe, test } = require('node:test')
 const { freePort, get, run, startHost, tarball } = require('./rig')
+const { ROOT } = require('./rig/package.js')
 const { startAws } = require('./stand-in/aws')
 const { waitForRecord } = require('./support/tasks.js')
 
@@ -72,7 +73,10 @@ describe('examples', { concurrency: 3 }, () => {
       fs.cpSync(path.join(__dirname, '../examples/beanstalk'), cwd, { recursive: true })
       fs.copyFileSync(await tarball(), path.join(cwd, 'pm2-lifecycle-rs-0.1.0.tgz'))
       link(cwd, 'pm2-lifecycle-rs', host.moduleDir)
-      for (const bin of ['pm2', 'pm2-runtime']) link(cwd, `.bin/${bin}`, path.join(path.dirname(host.pm2Bin), bin))
+      // A copy, since the app's user may have no way into the checkout.
+      await run('cp', ['-a', path.join(ROOT, 'node_modules'), host.dir])
+      const pm2Bins = path.join(host.dir, path.relative(ROOT, path.dirname(host.pm2Bin)))
+      for (const bin of ['pm2', 'pm2-runtime']) link(cwd, `.bin/${bin}`, path.join(pm2Bins, bin))
       // On a new instance the web service is not active yet.
       link(cwd, '.bin/systemctl', '/bin/false')
       await run('chown', ['-R', '--no-dereference', 'nobody', host.dir])
