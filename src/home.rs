@@ -11,7 +11,9 @@ pub struct Home(pub PathBuf);
 
 impl Home {
     pub fn from_environment() -> Self {
-        let named = env::var_os("PM2_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+        let named = env::var_os("PM2_HOME")
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from);
         Home(named.unwrap_or_else(|| env::home_dir().unwrap_or_default().join(".pm2")))
     }
 

@@ -35,7 +35,10 @@ pub struct AgentOptions {
 #[napi]
 pub fn start_agent(options: AgentOptions, send: Function<String, ()>) -> napi::Result<()> {
     let send = send.build_threadsafe_function().build()?;
-    let runner = agent::Runner { node: options.node_path.into(), script: options.cli_path.into() };
+    let runner = agent::Runner {
+        node: options.node_path.into(),
+        script: options.cli_path.into(),
+    };
     let send = move |message| _ = send.call(message, ThreadsafeFunctionCallMode::NonBlocking);
     Ok(agent::start(options.settings, runner, Box::new(send))?)
 }

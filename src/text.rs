@@ -7,7 +7,11 @@ use serde::Serialize;
 use sha2::{Digest, Sha256};
 
 /// Everything but RFC 3986's unreserved characters.
-pub const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
+pub const RESERVED: &AsciiSet = &NON_ALPHANUMERIC
+    .remove(b'-')
+    .remove(b'_')
+    .remove(b'.')
+    .remove(b'~');
 
 pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
     hex::encode(Sha256::digest(bytes))
@@ -27,13 +31,21 @@ pub fn path_segment(name: &str) -> String {
     const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
     const LONGEST: usize = 200;
     let encoded = utf8_percent_encode(name, ESCAPED).to_string();
-    if encoded.len() <= LONGEST { encoded } else { format!("sha256.{}", sha256_hex(name)) }
+    if encoded.len() <= LONGEST {
+        encoded
+    } else {
+        format!("sha256.{}", sha256_hex(name))
+    }
 }
 
 /// The start of outside text, on one line, for a message.
 pub fn excerpt(text: &str, most: usize) -> String {
     let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
-    let mut kept: String = line.chars().filter(|character| !character.is_control()).take(most).collect();
+    let mut kept: String = line
+        .chars()
+        .filter(|character| !character.is_control())
+        .take(most)
+        .collect();
     if line.chars().count() > most {
         kept.push('…');
     }
@@ -50,11 +62,16 @@ pub fn root_cause(mut error: &dyn Error) -> String {
 
 /// The word that JSON uses for an enum variant, so that logs, status and metrics agree.
 pub fn word(variant: impl Serialize) -> String {
-    serde_json::to_value(variant).ok().and_then(|value| value.as_str().map(str::to_owned)).unwrap_or_default()
+    serde_json::to_value(variant)
+        .ok()
+        .and_then(|value| value.as_str().map(str::to_owned))
+        .unwrap_or_default()
 }
 
 pub fn shell_quoted(text: &str) -> String {
-    shlex::try_quote(&text.replace('\0', "")).unwrap_or_default().into_owned()
+    shlex::try_quote(&text.replace('\0', ""))
+        .unwrap_or_default()
+        .into_owned()
 }
 
 pub fn counted(count: usize, noun: &str) -> String {

@@ -31,7 +31,12 @@ impl Changes {
 impl Agent {
     /// Goes on without the caller. The handle gives whether PM2 made the change; a failure is logged here.
     pub fn change(&'static self, change: Change, app: &App, worker: &Worker) -> JoinHandle<bool> {
-        let (id, name, to_stop, to_start) = (worker.id, app.name.clone(), app.kill_timeout, app.listen_timeout);
+        let (id, name, to_stop, to_start) = (
+            worker.id,
+            app.name.clone(),
+            app.kill_timeout,
+            app.listen_timeout,
+        );
         let occupies = !matches!(change, Change::Duplicate);
         let is_free = !occupies || self.changes.under_way.borrow_mut().insert(id);
         self.listing.outdate();
@@ -51,7 +56,9 @@ impl Agent {
             if occupies {
                 self.changes.under_way.borrow_mut().remove(&id);
             }
-            result.inspect_err(|error| tracing::warn!("app {name:?}: {error}")).is_ok()
+            result
+                .inspect_err(|error| tracing::warn!("app {name:?}: {error}"))
+                .is_ok()
         })
     }
 }

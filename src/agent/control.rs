@@ -32,9 +32,17 @@ pub async fn serve_socket(agent: &'static Agent) {
         fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map(|()| listener)
     };
     let explain = |error: io::Error| {
-        format!("could not listen on {} ({error}), so only pm2 trigger reaches the module", path.display())
+        format!(
+            "could not listen on {} ({error}), so only pm2 trigger reaches the module",
+            path.display()
+        )
     };
-    let Some(listener) = agent.problems.unless_failed("socket", listen().map_err(explain)) else { return };
+    let Some(listener) = agent
+        .problems
+        .unless_failed("socket", listen().map_err(explain))
+    else {
+        return;
+    };
     loop {
         match listener.accept().await {
             Ok((stream, _)) => _ = spawn_local(converse(agent, stream)),
@@ -46,10 +54,16 @@ pub async fn serve_socket(agent: &'static Agent) {
 async fn converse(agent: &'static Agent, mut stream: UnixStream) {
     let (reader, mut writer) = stream.split();
     let (mut reader, mut line) = (BufReader::new(reader.take(LONGEST_REQUEST)), String::new());
-    let Ok(Ok(1..)) = timeout(REQUEST_PATIENCE, reader.read_line(&mut line)).await else { return };
-    let request =
-        serde_json::from_str::<Request>(&line).map_err(|error| format!("the request is not understood: {error}"));
-    let mut hung_up = std::pin::pin!(async { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await.ok() });
+    let Ok(Ok(1..)) = timeout(REQUEST_PATIENCE, reader.read_line(&mut line)).await else {
+        return;
+    };
+    let request = serde_json::from_str::<Request>(&line)
+        .map_err(|error| format!("the request is not understood: {error}"));
+    let mut hung_up = std::pin::pin!(async {
+        tokio::io::copy(&mut reader, &mut tokio::io::sink())
+            .await
+            .ok()
+    });
 
     let is_drill = matches!(request, Ok(Request::Drill { .. }));
     let result = match request {
@@ -72,14 +86,22 @@ async fn converse(agent: &'static Agent, mut stream: UnixStream) {
 
 pub async fn serve_triggers(agent: &'static Agent, mut actions: mpsc::UnboundedReceiver<String>) {
     for action in ACTIONS {
-        agent.outlets.tell_daemon("axm:action", json!({ "action_name": action, "action_type": "custom" }));
+        agent.outlets.tell_daemon(
+            "axm:action",
+            json!({ "action_name": action, "action_type": "custom" }),
+        );
     }
     while let Some(action) = actions.recv().await {
         let request = serde_json::from_value(json!({ "command": action }));
         if let Some(request) = request.ok().filter(|_| ACTIONS.contains(&action.as_str())) {
             spawn_local(async move {
-                let result = answer(agent, request).await.unwrap_or_else(|error| json!({ "error": error }));
-                agent.outlets.tell_daemon("axm:reply", json!({ "action_name": action, "return": result }));
+                let result = answer(agent, request)
+                    .await
+                    .unwrap_or_else(|error| json!({ "error": error }));
+                agent.outlets.tell_daemon(
+                    "axm:reply",
+                    json!({ "action_name": action, "return": result }),
+                );
             });
         }
     }
@@ -110,10 +132,22 @@ async fn answer(agent: &'static Agent, request: Request) -> Result<Value, String
         }
         Request::Doctor => {
             let apps = agent.recent_apps(Duration::ZERO).await;
-            let (home, settings, clouds, daemon_pid) =
-                (&agent.home, &agent.settings, &agent.clouds, Some(agent.pm2.daemon_pid));
+            let (home, settings, clouds, daemon_pid) = (
+                &agent.home,
+                &agent.settings,
+                &agent.clouds,
+                Some(agent.pm2.daemon_pid),
+            );
             return reply(
-                doctor::examine(&Subject { home, settings, clouds, apps: &apps, daemon_pid, unreachable: None }).await,
+                doctor::examine(&Subject {
+                    home,
+                    settings,
+                    clouds,
+                    apps: &apps,
+                    daemon_pid,
+                    unreachable: None,
+                })
+                .await,
             );
         }
     }
@@ -123,7 +157,10 @@ async fn answer(agent: &'static Agent, request: Request) -> Result<Value, String
 async fn begin_drill(agent: &'static Agent, force: bool) -> Result<(), String> {
     agent.sight.first_look().await;
     if agent.phase().is_going() {
-        return Err(format!("no drill now: {}", agent.phase_reason().unwrap_or_default()));
+        return Err(format!(
+            "no drill now: {}",
+            agent.phase_reason().unwrap_or_default()
+        ));
     }
     if !force && (agent.sight.may_be_balanced() || agent.is_ready_polled()) {
         return Err(

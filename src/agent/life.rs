@@ -15,7 +15,9 @@ use super::{Agent, drain};
 use crate::apps::stopping_needs;
 use crate::cloud::{Completion, Fault};
 use crate::host::ProcessId;
-use crate::lifecycle::{Answer, Cause, Facts, HookCall, Machine, Phase, Request, Rules, Transition, Verdict};
+use crate::lifecycle::{
+    Answer, Cause, Facts, HookCall, Machine, Phase, Request, Rules, Transition, Verdict,
+};
 use crate::protocol::EventKind;
 use crate::text::word;
 use crate::time::{Time, millis};
@@ -70,7 +72,9 @@ pub fn pick_up(agent: &'static Agent) {
         life.machine.rebooted();
         (life.daemon, life.proved_ready, life.outside_since) = (daemon, false, None);
     }
-    agent.sight.note(|facts| facts.awaits_api = agent.clouds.cloud().is_some());
+    agent
+        .sight
+        .note(|facts| facts.awaits_api = agent.clouds.cloud().is_some());
     // The command that asked for it has lost its connection.
     agent.life.get_mut().machine.end_drill();
     agent.step_life();
@@ -79,7 +83,12 @@ pub fn pick_up(agent: &'static Agent) {
 /// Steps the machine while time alone can change its mind.
 pub async fn keep_time(agent: &'static Agent) {
     loop {
-        if agent.course.told.get().is_some_and(|(phase, _, is_waiting)| phase.is_going() || is_waiting) {
+        if agent
+            .course
+            .told
+            .get()
+            .is_some_and(|(phase, _, is_waiting)| phase.is_going() || is_waiting)
+        {
             sleep(TICK).await;
             agent.step_life();
         } else {
@@ -98,10 +107,22 @@ impl Agent {
     }
 
     pub fn phase_reason(&self) -> Option<String> {
-        let cause = self.life.get().machine.cause().map(|cause| cause.explained().to_owned());
-        let unready = self.course.unready.borrow().clone().filter(|_| !self.phase().is_going());
-        let parts: Vec<String> =
-            [cause, unready, self.course.waits_for.borrow().clone()].into_iter().flatten().collect();
+        let cause = self
+            .life
+            .get()
+            .machine
+            .cause()
+            .map(|cause| cause.explained().to_owned());
+        let unready = self
+            .course
+            .unready
+            .borrow()
+            .clone()
+            .filter(|_| !self.phase().is_going());
+        let parts: Vec<String> = [cause, unready, self.course.waits_for.borrow().clone()]
+            .into_iter()
+            .flatten()
+            .collect();
         (!parts.is_empty()).then(|| parts.join("; "))
     }
 
@@ -119,13 +140,18 @@ impl Agent {
     pub fn adopt_state(&'static self, instance_id: &str) {
         self.life.adopt(instance_id, |foreign| {
             info!("the stored state was another instance's, and is dropped");
-            let mut life = Life { daemon: foreign.daemon, proved_ready: foreign.proved_ready, ..Life::default() };
+            let mut life = Life {
+                daemon: foreign.daemon,
+                proved_ready: foreign.proved_ready,
+                ..Life::default()
+            };
             if foreign.machine.cause() == Some(Cause::Command) {
                 life.machine.ask_to_drain(Cause::Command);
             }
             life
         });
-        self.drain.adopt(instance_id, drain::Record::only_stopped_apps);
+        self.drain
+            .adopt(instance_id, drain::Record::only_stopped_apps);
         self.policies.adopt(instance_id, |_| Default::default());
         self.ledger.adopt(instance_id, |_| Default::default());
         self.history.adopt(instance_id, |_| Default::default());
@@ -133,13 +159,23 @@ impl Agent {
     }
 
     pub fn step_life(&'static self) {
-        let stop_budget = stopping_needs(&self.apps().tiers(|app| !app.is_stopped()), &self.settings).total();
-        self.sight.note(|facts| (facts.stop_budget, facts.tasks_end) = (stop_budget, self.ledger.get().last_timeout()));
+        let stop_budget =
+            stopping_needs(&self.apps().tiers(|app| !app.is_stopped()), &self.settings).total();
+        self.sight.note(|facts| {
+            (facts.stop_budget, facts.tasks_end) = (stop_budget, self.ledger.get().last_timeout())
+        });
         let (calls, course) = self.life.update(|life| {
             let facts = self.sight.facts();
             let calls = life.machine.step(&facts, &self.rules(), Time::now());
             life.proved_ready &= life.machine.drain().is_none();
-            (calls, (life.machine.phase(&facts), life.machine.cause(), life.machine.is_waiting()))
+            (
+                calls,
+                (
+                    life.machine.phase(&facts),
+                    life.machine.cause(),
+                    life.machine.is_waiting(),
+                ),
+            )
         });
         let before = self.course.told.replace(Some(course));
         if before != Some(course) {
@@ -151,16 +187,35 @@ impl Agent {
         }
     }
 
-    fn follow_course(&'static self, before: Option<Phase>, (phase, cause, is_waiting): (Phase, Option<Cause>, bool)) {
+    fn follow_course(
+        &'static self,
+        before: Option<Phase>,
+        (phase, cause, is_waiting): (Phase, Option<Cause>, bool),
+    ) {
         if !is_waiting {
             self.problems.set_all(HOOK_PROBLEMS, []);
             self.course.waits_for.take();
         }
-        let is_news = self.life.update(|life| std::mem::replace(&mut life.announced_cause, cause)) != cause;
-        if let Some(cause @ (Cause::Spot | Cause::ScaleIn | Cause::WarmPool)) = cause.filter(|_| is_news) {
-            let deadline = self.life.get().machine.drain().map(|drain| drain.deadline());
+        let is_news = self
+            .life
+            .update(|life| std::mem::replace(&mut life.announced_cause, cause))
+            != cause;
+        if let Some(cause @ (Cause::Spot | Cause::ScaleIn | Cause::WarmPool)) =
+            cause.filter(|_| is_news)
+        {
+            let deadline = self
+                .life
+                .get()
+                .machine
+                .drain()
+                .map(|drain| drain.deadline());
             let text = format!("leaving: {}", cause.explained());
-            self.announce(Alert::Notice, EventKind::Notice, text, json!({ "cause": cause, "deadline": deadline }));
+            self.announce(
+                Alert::Notice,
+                EventKind::Notice,
+                text,
+                json!({ "cause": cause, "deadline": deadline }),
+            );
         }
         if before.unwrap_or(Phase::InService) != phase {
             info!("phase: {}", word(phase));
@@ -171,17 +226,27 @@ impl Agent {
 
     async fn call_hook(&'static self, call: HookCall) {
         let (Some(cloud), Some(group)) = (self.clouds.cloud(), self.sight.group()) else {
-            return self.life.get_mut().machine.answered(&call, Answer::Failed, Time::now());
+            return self
+                .life
+                .get_mut()
+                .machine
+                .answered(&call, Answer::Failed, Time::now());
         };
         let (kind, result) = match call.request {
-            Request::Heartbeat(until) => {
-                ("heartbeat", cloud.heartbeat(&group, &call.hook, until).await.map(Answer::Held))
-            }
+            Request::Heartbeat(until) => (
+                "heartbeat",
+                cloud
+                    .heartbeat(&group, &call.hook, until)
+                    .await
+                    .map(Answer::Held),
+            ),
             Request::Complete(verdict) => {
                 let completion = cloud.complete(&group, &call.hook, verdict).await;
                 (
                     "completion",
-                    completion.map(|completion| self.note_completion(&call, completion, cloud.poll_period(true))),
+                    completion.map(|completion| {
+                        self.note_completion(&call, completion, cloud.poll_period(true))
+                    }),
                 )
             }
         };
@@ -189,9 +254,15 @@ impl Agent {
 
         // Too early or too late is no fault, and neither is a failure once the wait is over.
         let is_waiting = self.life.get().machine.is_waiting();
-        let failure = result.as_ref().err().filter(|error| error.fault != Fault::NoAction && is_waiting);
+        let failure = result
+            .as_ref()
+            .err()
+            .filter(|error| error.fault != Fault::NoAction && is_waiting);
         let key = format!("{HOOK_PROBLEMS}{kind} {}", call.hook.name);
-        self.problems.set(&key, failure.map(|error| format!("hook {:?}: {error}", call.hook.name)));
+        self.problems.set(
+            &key,
+            failure.map(|error| format!("hook {:?}: {error}", call.hook.name)),
+        );
         let answer = result.unwrap_or_else(|error| match error.fault {
             Fault::NoAction => Answer::NoAction,
             Fault::Denied => Answer::Denied,
@@ -200,11 +271,21 @@ impl Agent {
         self.tell_machine(|machine, _| machine.answered(&call, answer, Time::now()));
     }
 
-    fn note_completion(&self, call: &HookCall, completion: Completion, poll_period: Duration) -> Answer {
+    fn note_completion(
+        &self,
+        call: &HookCall,
+        completion: Completion,
+        poll_period: Duration,
+    ) -> Answer {
         let verdict = match completion {
             Completion::Done(verdict) => verdict,
             Completion::Later(awaited) => {
-                if self.course.waits_for.replace(Some(awaited.clone())).is_none() {
+                if self
+                    .course
+                    .waits_for
+                    .replace(Some(awaited.clone()))
+                    .is_none()
+                {
                     info!("hook {:?}: {awaited}", call.hook.name);
                 }
                 return Answer::Later(poll_period);
@@ -213,12 +294,26 @@ impl Agent {
         self.course.waits_for.take();
         self.sight.read_group_now();
 
-        let unready = self.course.unready.borrow().clone().filter(|_| call.hook.transition == Transition::Launch);
-        let why = unready.as_ref().map(|reason| format!(", after ready_timeout_seconds: {reason}")).unwrap_or_default();
-        let text = format!("completed hook {:?} with {}{why}", call.hook.name, word(verdict));
+        let unready = self
+            .course
+            .unready
+            .borrow()
+            .clone()
+            .filter(|_| call.hook.transition == Transition::Launch);
+        let why = unready
+            .as_ref()
+            .map(|reason| format!(", after ready_timeout_seconds: {reason}"))
+            .unwrap_or_default();
+        let text = format!(
+            "completed hook {:?} with {}{why}",
+            call.hook.name,
+            word(verdict)
+        );
         let details = json!({ "hook": call.hook.name, "result": verdict, "reason": unready });
         match verdict {
-            Verdict::Abandon => self.announce(Alert::LaunchAbandoned, EventKind::Hook, text, details),
+            Verdict::Abandon => {
+                self.announce(Alert::LaunchAbandoned, EventKind::Hook, text, details)
+            }
             Verdict::Continue => self.record(EventKind::Hook, text, details),
         }
         Answer::Completed

@@ -29,7 +29,9 @@ pub struct Listing {
 
 impl Listing {
     pub fn age(&self) -> Duration {
-        self.asked_at.get().map_or(Duration::MAX, |asked_at| asked_at.elapsed())
+        self.asked_at
+            .get()
+            .map_or(Duration::MAX, |asked_at| asked_at.elapsed())
     }
 
     /// Makes every list that was asked for until now too old.
@@ -46,13 +48,22 @@ impl Agent {
 
     /// A list no older than `max_age`, if PM2 gives one in time; else the one in hand.
     pub async fn recent_apps(&'static self, max_age: Duration) -> Rc<Apps> {
-        self.fresh_apps(max_age).await.unwrap_or_else(|| self.apps())
+        self.fresh_apps(max_age)
+            .await
+            .unwrap_or_else(|| self.apps())
     }
 
     pub async fn fresh_apps(&'static self, max_age: Duration) -> Option<Rc<Apps>> {
         let listing = &self.listing;
-        let oldest = Instant::now().checked_sub(max_age).max(listing.outdated_at.get());
-        let is_fresh = || listing.asked_at.get().is_some_and(|asked_at| Some(asked_at) >= oldest);
+        let oldest = Instant::now()
+            .checked_sub(max_age)
+            .max(listing.outdated_at.get());
+        let is_fresh = || {
+            listing
+                .asked_at
+                .get()
+                .is_some_and(|asked_at| Some(asked_at) >= oldest)
+        };
         let wait = async {
             while !is_fresh() {
                 if !listing.is_asking.replace(true) {
@@ -67,7 +78,8 @@ impl Agent {
     async fn list_apps(&'static self) {
         let asked_at = Instant::now();
         let listed = self.pm2.list().await;
-        self.problems.set("pm2", listed.as_ref().err().map(ToString::to_string));
+        self.problems
+            .set("pm2", listed.as_ref().err().map(ToString::to_string));
         match listed {
             Ok(listed) => {
                 self.take_list(Apps::new(listed, &self.settings, &self.apps()));
@@ -83,9 +95,14 @@ impl Agent {
         let previous = self.listing.apps.replace(Rc::new(apps));
         let apps = self.apps();
         let is_same = |(old, new): (&Managed, &Managed)| Rc::ptr_eq(&old.settings, &new.settings);
-        if previous.all.len() != apps.all.len() || !previous.all.iter().zip(&apps.all).all(is_same) {
-            let mistakes = apps.all.iter().flat_map(|managed| &managed.settings.mistakes);
-            self.problems.set_all("apps", mistakes.map(|mistake| mistake.message.clone()));
+        if previous.all.len() != apps.all.len() || !previous.all.iter().zip(&apps.all).all(is_same)
+        {
+            let mistakes = apps
+                .all
+                .iter()
+                .flat_map(|managed| &managed.settings.mistakes);
+            self.problems
+                .set_all("apps", mistakes.map(|mistake| mistake.message.clone()));
             self.scheduler.wake();
         }
     }

@@ -35,10 +35,27 @@ pub async fn run(agent: &'static Agent) {
             continue;
         }
 
-        let apps = agent.fresh_apps(if agent.phase() == Phase::Launching { PERIOD } else { listing::AT_REST }).await;
+        let apps = agent
+            .fresh_apps(if agent.phase() == Phase::Launching {
+                PERIOD
+            } else {
+                listing::AT_REST
+            })
+            .await;
         if let Some(apps) = apps {
-            let healths = join_all(apps.all.iter().map(|managed| examine(agent, managed, &streaks))).await;
-            let answers = |app: &AppHealth| if let Health::Probed { answers, .. } = app.health { answers } else { 0 };
+            let healths = join_all(
+                apps.all
+                    .iter()
+                    .map(|managed| examine(agent, managed, &streaks)),
+            )
+            .await;
+            let answers = |app: &AppHealth| {
+                if let Health::Probed { answers, .. } = app.health {
+                    answers
+                } else {
+                    0
+                }
+            };
             streaks = apps
                 .all
                 .iter()
@@ -46,7 +63,10 @@ pub async fn run(agent: &'static Agent) {
                 .map(|(managed, app)| (app.name.clone(), (pids(managed), answers(app))))
                 .collect();
             if is_wanted(agent) {
-                conclude(agent, unready_reason(&healths, &agent.settings.host.required_apps));
+                conclude(
+                    agent,
+                    unready_reason(&healths, &agent.settings.host.required_apps),
+                );
             }
         }
         agent.course.next_change(PERIOD).await;
@@ -83,28 +103,64 @@ async fn examine(agent: &Agent, managed: &Managed, streaks: &Streaks) -> AppHeal
     } else if app.has(WorkerState::Launching) || app.has(WorkerState::Stopping) {
         Health::Down("is starting")
     } else if let Some(url) = &managed.settings.lifecycle.ready_url {
-        let so_far =
-            streaks.get(&app.name).filter(|(known, _)| *known == pids(managed)).map_or(0, |(_, answers)| *answers);
-        match timeout(TIMEOUT, probe(url)).await.unwrap_or_else(|_| Err("no answer in time".into())) {
-            Ok(()) => Health::Probed { answers: so_far + 1, failure: String::new() },
-            Err(failure) => Health::Probed { answers: 0, failure },
+        let so_far = streaks
+            .get(&app.name)
+            .filter(|(known, _)| *known == pids(managed))
+            .map_or(0, |(_, answers)| *answers);
+        match timeout(TIMEOUT, probe(url))
+            .await
+            .unwrap_or_else(|_| Err("no answer in time".into()))
+        {
+            Ok(()) => Health::Probed {
+                answers: so_far + 1,
+                failure: String::new(),
+            },
+            Err(failure) => Health::Probed {
+                answers: 0,
+                failure,
+            },
         }
     } else {
         // The list shows no restart that came after it.
-        let last_start = app.active().map(|worker| worker.started_at).max().unwrap_or_else(Time::now);
-        let youngest = Time::now().since(last_start).saturating_sub(agent.listing.age());
-        Health::Unprobed { youngest, warmup: managed.settings.scaling.warmup_seconds }
+        let last_start = app
+            .active()
+            .map(|worker| worker.started_at)
+            .max()
+            .unwrap_or_else(Time::now);
+        let youngest = Time::now()
+            .since(last_start)
+            .saturating_sub(agent.listing.age());
+        Health::Unprobed {
+            youngest,
+            warmup: managed.settings.scaling.warmup_seconds,
+        }
     };
-    AppHealth { name: app.name.clone(), health }
+    AppHealth {
+        name: app.name.clone(),
+        health,
+    }
 }
 
 async fn probe(url: &Url) -> Result<(), String> {
     if url.scheme() == "tcp" {
-        let address = format!("{}:{}", url.host_str().unwrap_or_default(), url.port().unwrap_or_default());
-        return TcpStream::connect(address).await.map(drop).map_err(|error| error.to_string());
+        let address = format!(
+            "{}:{}",
+            url.host_str().unwrap_or_default(),
+            url.port().unwrap_or_default()
+        );
+        return TcpStream::connect(address)
+            .await
+            .map(drop)
+            .map_err(|error| error.to_string());
     }
     // An idle connection of ours would hold up a drain, which waits for the apps' connections to end.
-    let request = http_client(Proxy::Never, url)?.get(url.clone()).header(CONNECTION, "close");
+    let request = http_client(Proxy::Never, url)?
+        .get(url.clone())
+        .header(CONNECTION, "close");
     let status = request.send().await.map_err(describe_failure)?.status();
-    if status.is_success() || status.is_redirection() { Ok(()) } else { Err(format!("HTTP {status}")) }
+    if status.is_success() || status.is_redirection() {
+        Ok(())
+    } else {
+        Err(format!("HTTP {status}"))
+    }
 }

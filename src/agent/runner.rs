@@ -23,8 +23,8 @@ pub struct Runner {
 
 /// The module's environment without what PM2 put there, which would make a `pm2 start` in a command take it for the module.
 pub fn own_environment() -> BTreeMap<String, String> {
-    let variables =
-        std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     variables.filter(|(name, _)| !is_pm2s_own(name)).collect()
 }
 
@@ -37,10 +37,23 @@ impl Agent {
     /// that can never lose sight of a command that runs.
     pub fn start_job(&'static self, job: &Job) -> io::Result<Handle> {
         let mut command = Command::new(&self.runner.node);
-        command.arg(&self.runner.script).arg(COMMAND).current_dir("/");
-        command.env_clear().envs(own_environment()).env_remove("NODE_OPTIONS");
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
-        let process = child.id().and_then(ProcessId::of).ok_or_else(|| io::Error::other("the runner ended at once"))?;
+        command
+            .arg(&self.runner.script)
+            .arg(COMMAND)
+            .current_dir("/");
+        command
+            .env_clear()
+            .envs(own_environment())
+            .env_remove("NODE_OPTIONS");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?;
+        let process = child
+            .id()
+            .and_then(ProcessId::of)
+            .ok_or_else(|| io::Error::other("the runner ended at once"))?;
         let bytes = serde_json::to_vec(job)?;
         spawn_local(async move {
             if let Some(mut input) = child.stdin.take() {
@@ -49,6 +62,9 @@ impl Agent {
             child.wait().await.ok();
             self.scheduler.wake();
         });
-        Ok(Handle { process, result_file: job.result_file.clone() })
+        Ok(Handle {
+            process,
+            result_file: job.result_file.clone(),
+        })
     }
 }

@@ -32,9 +32,15 @@ pub fn trigger(action: String) {
     }
 }
 
-pub fn start(handed_settings: Option<String>, runner: Runner, send: SendToDaemon) -> io::Result<()> {
+pub fn start(
+    handed_settings: Option<String>,
+    runner: Runner,
+    send: SendToDaemon,
+) -> io::Result<()> {
     let (sender, actions) = mpsc::unbounded_channel();
-    ACTIONS.set(sender).map_err(|_| io::Error::other("the agent has already started"))?;
+    ACTIONS
+        .set(sender)
+        .map_err(|_| io::Error::other("the agent has already started"))?;
     let home = Home::from_environment();
     let settings = Settings::load(&home, handed_settings.as_deref(), &Entries::new());
     start_logging(settings.host.debug);
@@ -44,15 +50,26 @@ pub fn start(handed_settings: Option<String>, runner: Runner, send: SendToDaemon
         error!("{panic}");
         std::process::abort();
     }));
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let run = move || LocalSet::new().block_on(&runtime, run(home, settings, runner, send, actions));
-    std::thread::Builder::new().name("agent".into()).spawn(run).map(drop)
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let run =
+        move || LocalSet::new().block_on(&runtime, run(home, settings, runner, send, actions));
+    std::thread::Builder::new()
+        .name("agent".into())
+        .spawn(run)
+        .map(drop)
 }
 
 /// Only our own lines: a library's could hold credentials.
 fn start_logging(debug: bool) {
-    let ours = Targets::new().with_target(env!("CARGO_CRATE_NAME"), if debug { Level::DEBUG } else { Level::INFO });
-    let lines = tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false);
+    let ours = Targets::new().with_target(
+        env!("CARGO_CRATE_NAME"),
+        if debug { Level::DEBUG } else { Level::INFO },
+    );
+    let lines = tracing_subscriber::fmt::layer()
+        .with_target(false)
+        .log_internal_errors(false);
     tracing_subscriber::registry().with(lines).with(ours).init();
 }
 
@@ -65,7 +82,10 @@ async fn run(
 ) {
     let problems = Problems::default();
     let lock = become_only_agent(&home).await;
-    let lock_fault = lock.as_ref().err().map(|error| format!("could not lock {}: {error}", home.state().display()));
+    let lock_fault = lock
+        .as_ref()
+        .err()
+        .map(|error| format!("could not lock {}: {error}", home.state().display()));
     problems.set("lock", lock_fault);
     let pm2 = Pm2::connect(&home).await.unwrap_or_else(|error| {
         error!("{error}");
@@ -104,7 +124,11 @@ async fn run(
 async fn become_only_agent(home: &Home) -> io::Result<File> {
     const WARN_AT_ATTEMPT: u32 = 100;
     create_private_directory(&home.state())?;
-    let lock = OpenOptions::new().create(true).append(true).mode(0o600).open(home.state().join("agent.lock"))?;
+    let lock = OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(home.state().join("agent.lock"))?;
     let mut attempts = 0;
     loop {
         match lock.try_lock() {
@@ -113,16 +137,29 @@ async fn become_only_agent(home: &Home) -> io::Result<File> {
             Err(TryLockError::WouldBlock) => attempts += 1,
         }
         if attempts == WARN_AT_ATTEMPT {
-            warn!("another {MODULE_NAME} runs in {}; waiting for it to end", home.0.display());
+            warn!(
+                "another {MODULE_NAME} runs in {}; waiting for it to end",
+                home.0.display()
+            );
         }
         sleep(millis(50)).await;
     }
 }
 
 async fn start_loops(agent: &'static Agent, actions: mpsc::UnboundedReceiver<String>) {
-    info!("{MODULE_NAME} {VERSION} started; cloud: {}", word(agent.clouds.provider));
-    let mistakes = agent.settings.mistakes.iter().map(|mistake| mistake.message.clone());
-    agent.problems.set_all("settings", agent.settings.damage.clone().into_iter().chain(mistakes));
+    info!(
+        "{MODULE_NAME} {VERSION} started; cloud: {}",
+        word(agent.clouds.provider)
+    );
+    let mistakes = agent
+        .settings
+        .mistakes
+        .iter()
+        .map(|mistake| mistake.message.clone());
+    agent.problems.set_all(
+        "settings",
+        agent.settings.damage.clone().into_iter().chain(mistakes),
+    );
 
     // Without a first list, a stored drain would find nothing left to stop.
     while agent.fresh_apps(seconds(1)).await.is_none() {

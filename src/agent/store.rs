@@ -38,12 +38,16 @@ impl<T: Default + Serialize + DeserializeOwned> Stored<T> {
         let read = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Ok((None, T::default())),
             Err(error) => Err(error.to_string()),
-            Ok(bytes) => decode(&bytes).inspect_err(|_| _ = fs::rename(&path, path.with_extension("json.unreadable"))),
+            Ok(bytes) => decode(&bytes)
+                .inspect_err(|_| _ = fs::rename(&path, path.with_extension("json.unreadable"))),
         };
         let (owner, data) = read.unwrap_or_else(|cause| {
             problems.set(
                 &format!("read {name}"),
-                Some(format!("could not read {} ({cause}); going on without it", path.display())),
+                Some(format!(
+                    "could not read {} ({cause}); going on without it",
+                    path.display()
+                )),
             );
             Default::default()
         });
@@ -73,8 +77,11 @@ impl<T: Default + Serialize + DeserializeOwned> Stored<T> {
 
     /// Writes only what has changed. A failure is reported, and holds nothing up.
     pub fn save(&self) {
-        let envelope =
-            Envelope { version: FORMAT_VERSION, instance_id: self.owner.borrow().clone(), data: &*self.get() };
+        let envelope = Envelope {
+            version: FORMAT_VERSION,
+            instance_id: self.owner.borrow().clone(),
+            data: &*self.get(),
+        };
         let bytes = serde_json::to_vec(&envelope).unwrap_or_default();
         let digest = sha256_hex(&bytes);
         if *self.saved_digest.borrow() == digest {
@@ -95,7 +102,11 @@ impl<T: Default + Serialize + DeserializeOwned> Stored<T> {
 
     /// Marks the state as this instance's. If it was another's, only what `keep` returns is left of it.
     pub fn adopt(&self, instance_id: &str, keep: impl FnOnce(T) -> T) {
-        if self.owner.replace(Some(instance_id.to_owned())).is_some_and(|owner| owner != instance_id) {
+        if self
+            .owner
+            .replace(Some(instance_id.to_owned()))
+            .is_some_and(|owner| owner != instance_id)
+        {
             self.data.replace(keep(self.data.take()));
         }
         self.save();
@@ -106,9 +117,15 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(Option<String>, T), Stri
     let damaged = |error: serde_json::Error| format!("it is damaged at column {}", error.column());
     let envelope: Envelope<&RawValue> = serde_json::from_slice(bytes).map_err(damaged)?;
     if envelope.version != FORMAT_VERSION {
-        return Err(format!("its format is version {}, and this release reads {FORMAT_VERSION}", envelope.version));
+        return Err(format!(
+            "its format is version {}, and this release reads {FORMAT_VERSION}",
+            envelope.version
+        ));
     }
-    Ok((envelope.instance_id, serde_json::from_str(envelope.data.get()).map_err(damaged)?))
+    Ok((
+        envelope.instance_id,
+        serde_json::from_str(envelope.data.get()).map_err(damaged)?,
+    ))
 }
 
 /// The samples were written in mid-drain by a release of that version. They never change: a new version adds its own.
@@ -116,7 +133,10 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(Option<String>, T), Stri
 fn files_of_version_1_open_whole() {
     fn assert_nothing_is_lost<T: Serialize + DeserializeOwned>(text: &str) {
         let (_, data) = decode::<T>(text.as_bytes()).unwrap();
-        assert_eq!(serde_json::json!(data), serde_json::from_str::<serde_json::Value>(text).unwrap()["data"]);
+        assert_eq!(
+            serde_json::json!(data),
+            serde_json::from_str::<serde_json::Value>(text).unwrap()["data"]
+        );
     }
     assert_nothing_is_lost::<super::life::Life>(include_str!("stored-v1/lifecycle.json"));
     assert_nothing_is_lost::<super::drain::Record>(include_str!("stored-v1/drain.json"));

@@ -64,8 +64,10 @@ pub enum Command {
     #[command(after_help = "Examples:\n  pm2-lifecycle is-leader && ./migrate.sh")]
     IsLeader,
     /// Run a command on one host of the fleet
-    #[command(after_help = "Passes on the command's exit status, and exits 0 where it does not run.\n\n\
-                            Examples:\n  pm2-lifecycle run-on-leader digest -- node jobs/digest.js")]
+    #[command(
+        after_help = "Passes on the command's exit status, and exits 0 where it does not run.\n\n\
+                            Examples:\n  pm2-lifecycle run-on-leader digest -- node jobs/digest.js"
+    )]
     RunOnLeader {
         /// The same on every host
         name: String,
@@ -100,8 +102,10 @@ pub enum Command {
     #[command(after_help = "Examples:\n  pm2-lifecycle history")]
     History,
     /// Run the scaling policy over a load trace; needs no PM2
-    #[command(after_help = "Examples:\n  pm2-lifecycle replay requests.csv --cores 16 --peak-cores 10\n  \
-                            pm2-lifecycle replay requests.csv --cores 8 --peak-cores 5 --set max_step=1 --svg plot.svg")]
+    #[command(
+        after_help = "Examples:\n  pm2-lifecycle replay requests.csv --cores 16 --peak-cores 10\n  \
+                            pm2-lifecycle replay requests.csv --cores 8 --peak-cores 5 --set max_step=1 --svg plot.svg"
+    )]
     Replay(ReplayOptions),
     #[command(name = runner::COMMAND, hide = true)]
     RunJob,
@@ -132,7 +136,8 @@ pub struct ReplayOptions {
 }
 
 fn slot(text: &str) -> Result<Time, &'static str> {
-    let time = Time::parse(text).ok_or("give a time with its offset, such as 2026-01-31T09:00:00Z")?;
+    let time =
+        Time::parse(text).ok_or("give a time with its offset, such as 2026-01-31T09:00:00Z")?;
     Ok(Time(time.0 - time.0.rem_euclid(1000)))
 }
 
@@ -145,6 +150,8 @@ fn peak_cores(text: &str) -> Result<f64, &'static str> {
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {
-    let (key, value) = text.split_once('=').ok_or("give KEY=VALUE, such as max_workers=8")?;
+    let (key, value) = text
+        .split_once('=')
+        .ok_or("give KEY=VALUE, such as max_workers=8")?;
     Ok((key.to_owned(), value.to_owned()))
 }

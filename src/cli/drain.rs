@@ -30,17 +30,27 @@ pub fn resume(context: &Context) -> Exit {
 }
 
 pub fn drill(context: &Context, yes: bool, force: bool) -> Exit {
-    if !yes && !agrees("A drill stops this host's apps for real, and then starts them again. Go on?") {
+    if !yes
+        && !agrees("A drill stops this host's apps for real, and then starts them again. Go on?")
+    {
         return Ok(NO);
     }
     // The agent ends the drill when this connection closes, however this process ends.
-    let (status, mut connection): (Status, _) = open_call(&context.home, &Request::Drill { force })?;
-    let report = follow(context, status)?.ok_or("the drill was interrupted, and the apps are being started again")?;
+    let (status, mut connection): (Status, _) =
+        open_call(&context.home, &Request::Drill { force })?;
+    let report = follow(context, status)?
+        .ok_or("the drill was interrupted, and the apps are being started again")?;
     // The agent closes its side once the drill is undone.
-    connection.shutdown(Shutdown::Write).and_then(|()| connection.read(&mut [0])).ok();
+    connection
+        .shutdown(Shutdown::Write)
+        .and_then(|()| connection.read(&mut [0]))
+        .ok();
     context.show(&report, views::drain);
 
-    Ok(explain_absence(&await_apps(context, call(&context.home, &Request::Status)?)?))
+    Ok(explain_absence(&await_apps(
+        context,
+        call(&context.home, &Request::Status)?,
+    )?))
 }
 
 fn agrees(question: &str) -> bool {
@@ -70,12 +80,20 @@ fn follow(context: &Context, mut status: Status) -> Result<Option<DrainReport>, 
 
 /// Those that a drain stopped and that PM2 still lists.
 fn awaited_apps(status: &Status) -> Vec<&str> {
-    status.apps.iter().filter(|app| status.stopped_apps.contains(&app.name)).map(|app| app.name.as_str()).collect()
+    status
+        .apps
+        .iter()
+        .filter(|app| status.stopped_apps.contains(&app.name))
+        .map(|app| app.name.as_str())
+        .collect()
 }
 
 fn await_apps(context: &Context, mut status: Status) -> Result<Status, String> {
     let began = Instant::now();
-    while !status.phase.is_going() && !awaited_apps(&status).is_empty() && began.elapsed() < RETURN_PATIENCE {
+    while !status.phase.is_going()
+        && !awaited_apps(&status).is_empty()
+        && began.elapsed() < RETURN_PATIENCE
+    {
         sleep(POLL);
         status = call(&context.home, &Request::Status)?;
     }
@@ -85,9 +103,15 @@ fn await_apps(context: &Context, mut status: Status) -> Result<Status, String> {
 /// The exit status: no if the apps are not back, with the reason on standard error.
 fn explain_absence(status: &Status) -> i32 {
     if status.phase.is_going() {
-        remark(format!("The apps stay stopped: {}.", status.phase_reason.as_deref().unwrap_or_default()));
+        remark(format!(
+            "The apps stay stopped: {}.",
+            status.phase_reason.as_deref().unwrap_or_default()
+        ));
     } else if let names @ [_, ..] = awaited_apps(status).as_slice() {
-        remark(format!("Not running again yet: {}. See pm2 logs.", names.join(", ")));
+        remark(format!(
+            "Not running again yet: {}. See pm2 logs.",
+            names.join(", ")
+        ));
     } else {
         return YES;
     }

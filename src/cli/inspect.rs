@@ -43,34 +43,50 @@ async fn examine_from_here(context: &Context, unreachable: Option<String>) -> Di
         Some(pm2) => pm2.list().await.unwrap_or_default(),
         None => Vec::new(),
     };
-    let (apps, clouds) = (&Apps::new(listed, settings, &Apps::default()), &Clouds::new(settings));
-    doctor::examine(&Subject { home, settings, clouds, apps, daemon_pid: pm2.map(|pm2| pm2.daemon_pid), unreachable })
-        .await
+    let (apps, clouds) = (
+        &Apps::new(listed, settings, &Apps::default()),
+        &Clouds::new(settings),
+    );
+    doctor::examine(&Subject {
+        home,
+        settings,
+        clouds,
+        apps,
+        daemon_pid: pm2.map(|pm2| pm2.daemon_pid),
+        unreachable,
+    })
+    .await
 }
 
 pub fn iam_policy(context: &Context) -> Exit {
     let settings = context.settings();
-    if let Some(fault) = settings
-        .damage
-        .as_ref()
-        .or(["cloud", "claim_store"].iter().find_map(|key| Some(&settings.bad_value(key)?.message)))
+    if let Some(fault) = settings.damage.as_ref().or(["cloud", "claim_store"]
+        .iter()
+        .find_map(|key| Some(&settings.bad_value(key)?.message)))
     {
         return Err(fault.clone());
     }
     let provider = match (cloud::provider(&settings), &settings.host.claim_store) {
         (Provider::None, None) => {
-            return Err("this host is on no known cloud; add --cloud aws or --cloud alibaba".into());
+            return Err(
+                "this host is on no known cloud; add --cloud aws or --cloud alibaba".into(),
+            );
         }
         (Provider::None, Some(store)) => store.provider,
         (provider, _) => provider,
     };
-    let status =
-        call::<Status>(&context.home, &Request::Status).ok().filter(|status| status.cloud.provider == provider);
+    let status = call::<Status>(&context.home, &Request::Status)
+        .ok()
+        .filter(|status| status.cloud.provider == provider);
     let place = status.map(|Status { cloud, leader, .. }| Place {
         region: cloud.region,
         group: cloud.group,
         is_beanstalk: leader.scope == Scope::Environment,
     });
-    print_json(&cloud::policy(provider, &settings, &place.unwrap_or_default()));
+    print_json(&cloud::policy(
+        provider,
+        &settings,
+        &place.unwrap_or_default(),
+    ));
     Ok(YES)
 }

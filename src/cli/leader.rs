@@ -21,30 +21,61 @@ const KILLED_BY_SIGNAL: i32 = 128;
 pub fn is_leader(context: &Context) -> Exit {
     let leader: Leader = call(&context.home, &Request::Leader)?;
     context.show(&leader, views::leader);
-    Ok(leader.is_leader.map_or(COULD_NOT_TELL, |leads| if leads { YES } else { NO }))
+    Ok(leader
+        .is_leader
+        .map_or(COULD_NOT_TELL, |leads| if leads { YES } else { NO }))
 }
 
 /// Prints nothing where it does not run, since cron mails any output.
-pub fn run_on_leader(context: &Context, name: String, slot: Option<Time>, command: &[String]) -> Exit {
+pub fn run_on_leader(
+    context: &Context,
+    name: String,
+    slot: Option<Time>,
+    command: &[String],
+) -> Exit {
     let slot = slot.unwrap_or_else(|| Time((Time::now().0 + 30_000) / 60_000 * 60_000));
-    let request = RunRequest { name, slot, pid: std::process::id(), request_id: unique_token() };
-    let Grant { run: true, result_file, .. } = call(&context.home, &Request::BeginRun(request))? else {
+    let request = RunRequest {
+        name,
+        slot,
+        pid: std::process::id(),
+        request_id: unique_token(),
+    };
+    let Grant {
+        run: true,
+        result_file,
+        ..
+    } = call(&context.home, &Request::BeginRun(request))?
+    else {
         return Ok(YES);
     };
 
     let (ending, exit) = match run(command, slot) {
         Ok(status) => {
-            let exit = status.code().unwrap_or(KILLED_BY_SIGNAL + status.signal().unwrap_or_default());
+            let exit = status
+                .code()
+                .unwrap_or(KILLED_BY_SIGNAL + status.signal().unwrap_or_default());
             (Ending::new(status.code(), status.signal(), None), exit)
         }
         Err(error) => {
-            remark(format!("pm2-lifecycle: could not run {:?}: {error}", command[0]));
-            let exit = if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN };
-            (Ending::new(None, None, Some(format!("could not start: {error}"))), exit)
+            remark(format!(
+                "pm2-lifecycle: could not run {:?}: {error}",
+                command[0]
+            ));
+            let exit = if error.kind() == ErrorKind::NotFound {
+                NOT_FOUND
+            } else {
+                CANNOT_RUN
+            };
+            (
+                Ending::new(None, None, Some(format!("could not start: {error}"))),
+                exit,
+            )
         }
     };
     if let Some(Err(error)) = result_file.map(|file| ending.write(&file)) {
-        remark(format!("pm2-lifecycle: could not record the end of the run: {error}"));
+        remark(format!(
+            "pm2-lifecycle: could not record the end of the run: {error}"
+        ));
     }
     Ok(exit)
 }
@@ -53,6 +84,12 @@ fn run(command: &[String], slot: Time) -> io::Result<ExitStatus> {
     let mut child = Command::new(&command[0]);
     // Node marks the standard streams close-on-exec, so they have to be handed over as copies.
     let copy = |stream: &dyn AsFd| stream.as_fd().try_clone_to_owned();
-    child.stdin(copy(&io::stdin())?).stdout(copy(&io::stdout())?).stderr(copy(&io::stderr())?);
-    child.args(&command[1..]).env("PM2_LIFECYCLE_SLOT", slot.to_string()).status()
+    child
+        .stdin(copy(&io::stdin())?)
+        .stdout(copy(&io::stdout())?)
+        .stderr(copy(&io::stderr())?);
+    child
+        .args(&command[1..])
+        .env("PM2_LIFECYCLE_SLOT", slot.to_string())
+        .status()
 }

@@ -33,16 +33,39 @@ struct Context {
 impl Context {
     fn new(flags: Flags) -> Result<Self, String> {
         let home = flags.pm2_home.map_or_else(Home::from_environment, Home);
-        let mut context = Context { home, json: flags.json, overrides: Entries::new() };
-        let given = [("cloud", flags.cloud), ("metadata_url", flags.metadata_url), ("api_url", flags.api_url)];
-        context.override_with(given.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))))?;
+        let mut context = Context {
+            home,
+            json: flags.json,
+            overrides: Entries::new(),
+        };
+        let given = [
+            ("cloud", flags.cloud),
+            ("metadata_url", flags.metadata_url),
+            ("api_url", flags.api_url),
+        ];
+        context.override_with(
+            given
+                .into_iter()
+                .filter_map(|(key, value)| Some((key.to_owned(), value?))),
+        )?;
         Ok(context)
     }
 
     /// Unlike a stored setting, a mistake on the command line is refused.
-    fn override_with(&mut self, pairs: impl IntoIterator<Item = (String, String)>) -> Result<(), String> {
-        self.overrides.extend(pairs.into_iter().map(|(key, value)| (keyword(&key), value.into())));
-        Settings::parse(&self.overrides).mistakes.into_iter().next().map_or(Ok(()), |mistake| Err(mistake.message))
+    fn override_with(
+        &mut self,
+        pairs: impl IntoIterator<Item = (String, String)>,
+    ) -> Result<(), String> {
+        self.overrides.extend(
+            pairs
+                .into_iter()
+                .map(|(key, value)| (keyword(&key), value.into())),
+        );
+        Settings::parse(&self.overrides)
+            .mistakes
+            .into_iter()
+            .next()
+            .map_or(Ok(()), |mistake| Err(mistake.message))
     }
 
     fn settings(&self) -> Settings {
@@ -58,10 +81,12 @@ pub fn run(args: Vec<String>) -> i32 {
             return usage.exit_code();
         }
     };
-    Context::new(line.flags).and_then(|context| dispatch(line.command, context)).unwrap_or_else(|cause| {
-        output::remark(format!("pm2-lifecycle: {cause}"));
-        COULD_NOT_TELL
-    })
+    Context::new(line.flags)
+        .and_then(|context| dispatch(line.command, context))
+        .unwrap_or_else(|cause| {
+            output::remark(format!("pm2-lifecycle: {cause}"));
+            COULD_NOT_TELL
+        })
 }
 
 fn dispatch(command: Command, context: Context) -> Exit {
@@ -76,14 +101,22 @@ fn dispatch(command: Command, context: Context) -> Exit {
         Command::Drill { yes, force } => drain::drill(&context, yes, force),
         Command::WaitForNotice => notice::wait(&context),
         Command::IsLeader => leader::is_leader(&context),
-        Command::RunOnLeader { name, slot, command } => leader::run_on_leader(&context, name, slot, &command),
+        Command::RunOnLeader {
+            name,
+            slot,
+            command,
+        } => leader::run_on_leader(&context, name, slot, &command),
         Command::Replay(options) => replay::run(context, &options),
-        Command::RunJob => crate::tasks::runner::serve().map(|()| YES).map_err(|error| error.to_string()),
+        Command::RunJob => crate::tasks::runner::serve()
+            .map(|()| YES)
+            .map_err(|error| error.to_string()),
     }
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T, String> {
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(|error| error.to_string())?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(|error| error.to_string())?;
     Ok(tokio::task::LocalSet::new().block_on(&runtime, work))
 }

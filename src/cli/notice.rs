@@ -11,8 +11,14 @@ pub fn wait(context: &Context) -> Exit {
     let clouds = Clouds::new(&settings);
     block_on(async {
         let Some(cloud) = clouds.cloud() else {
-            let cause = clouds.cloud.as_ref().err().map_or("this host is on no known cloud", String::as_str);
-            remark(format!("No notice will be seen, since {cause}. Waiting all the same."));
+            let cause = clouds
+                .cloud
+                .as_ref()
+                .err()
+                .map_or("this host is on no known cloud", String::as_str);
+            remark(format!(
+                "No notice will be seen, since {cause}. Waiting all the same."
+            ));
             return std::future::pending().await;
         };
         let mut is_failing = false;
@@ -20,7 +26,10 @@ pub fn wait(context: &Context) -> Exit {
             let answer = cloud.interruption().await;
             match (&answer, std::mem::replace(&mut is_failing, answer.is_err())) {
                 (Ok(Some(notice)), _) if !is_stale(notice, Time::now()) => {
-                    remark(format!("Received notice to shut-down at {}", notice.at_text));
+                    remark(format!(
+                        "Received notice to shut-down at {}",
+                        notice.at_text
+                    ));
                     return NO;
                 }
                 (Err(error), false) => remark(format!("Still waiting, but {error}")),

@@ -37,20 +37,33 @@ pub fn print_json(value: &impl Serialize) {
 
 impl Context {
     pub(super) fn show<T: Serialize>(&self, value: &T, view: impl FnOnce(&T) -> String) {
-        if self.json { print_json(value) } else { print(view(value)) }
+        if self.json {
+            print_json(value)
+        } else {
+            print(view(value))
+        }
     }
 }
 
-pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+pub fn table<const N: usize>(
+    header: [&str; N],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> String {
     let mut table = Table::new();
-    table.set_header(header).add_rows(rows.into_iter().map(|row| row.map(|cell| excerpt(&cell, LONGEST_CELL))));
+    table.set_header(header).add_rows(
+        rows.into_iter()
+            .map(|row| row.map(|cell| excerpt(&cell, LONGEST_CELL))),
+    );
     if std::io::stdout().is_terminal() {
         table
             .load_style(presets::UTF8_FULL_CONDENSED)
             .set_content_arrangement(ContentArrangement::Dynamic)
             .set_width(TERMINAL_WIDTH);
     } else {
-        table.load_style(presets::NOTHING).column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+        table
+            .load_style(presets::NOTHING)
+            .column_iter_mut()
+            .for_each(|column| _ = column.set_padding((0, 2)));
     }
     table.trim_fmt()
 }
@@ -58,16 +71,28 @@ pub fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [
 /// The highest of each of at most `count` equal stretches, so that no peak is lost.
 pub fn peaks<T: Copy + Into<f64>>(values: &[T], count: usize) -> Vec<f64> {
     let count = count.min(values.len());
-    let stretch = |index: usize| &values[index * values.len() / count..(index + 1) * values.len() / count];
-    (0..count).map(|index| stretch(index).iter().map(|value| (*value).into()).fold(0.0, f64::max)).collect()
+    let stretch =
+        |index: usize| &values[index * values.len() / count..(index + 1) * values.len() / count];
+    (0..count)
+        .map(|index| {
+            stretch(index)
+                .iter()
+                .map(|value| (*value).into())
+                .fold(0.0, f64::max)
+        })
+        .collect()
 }
 
 /// A bar for each value, as `height` lines from the top down.
 pub fn bars(values: &[f64], top: f64, height: usize) -> Vec<String> {
     const BLOCKS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let eighths = |value: f64| ((value / top * (height * 8) as f64).round() as usize).max(1);
-    let line =
-        |level: usize| values.iter().map(|value| BLOCKS[eighths(*value).saturating_sub(level * 8).min(8)]).collect();
+    let line = |level: usize| {
+        values
+            .iter()
+            .map(|value| BLOCKS[eighths(*value).saturating_sub(level * 8).min(8)])
+            .collect()
+    };
     (0..height).rev().map(line).collect()
 }
 

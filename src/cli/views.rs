@@ -23,18 +23,33 @@ fn or_dash(value: Option<String>) -> String {
 }
 
 pub fn phase(status: &Status) -> String {
-    let style = if status.phase == Phase::InService { GOOD } else { DOUBTFUL };
-    let reason = status.phase_reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default();
+    let style = if status.phase == Phase::InService {
+        GOOD
+    } else {
+        DOUBTFUL
+    };
+    let reason = status
+        .phase_reason
+        .as_ref()
+        .map(|reason| format!(" ({reason})"))
+        .unwrap_or_default();
     field(
         "Phase",
-        format!("{}, {}{reason}", paint(style, word(status.phase)), if status.ready { "ready" } else { "not ready" }),
+        format!(
+            "{}, {}{reason}",
+            paint(style, word(status.phase)),
+            if status.ready { "ready" } else { "not ready" }
+        ),
     )
 }
 
 pub fn leader(leader: &Leader) -> String {
     let who = match leader.is_leader {
         Some(true) => paint(GOOD, "this host"),
-        Some(false) => leader.instance_id.clone().unwrap_or_else(|| "not this host".into()),
+        Some(false) => leader
+            .instance_id
+            .clone()
+            .unwrap_or_else(|| "not this host".into()),
         None => paint(DOUBTFUL, "unknown"),
     };
     let guarantee = match leader.guarantee {
@@ -48,19 +63,55 @@ fn cloud(cloud: &CloudStatus) -> Vec<String> {
     if cloud.provider == Provider::None {
         return vec![field("Cloud", "none")];
     }
-    let known = [&cloud.instance_id, &cloud.region, &cloud.group, &cloud.state].into_iter().flatten().cloned();
-    let place = [word(cloud.provider)].into_iter().chain(known).collect::<Vec<_>>().join(", ");
-    let names = |hooks: &[String]| if hooks.is_empty() { "none".into() } else { hooks.join(", ") };
+    let known = [
+        &cloud.instance_id,
+        &cloud.region,
+        &cloud.group,
+        &cloud.state,
+    ]
+    .into_iter()
+    .flatten()
+    .cloned();
+    let place = [word(cloud.provider)]
+        .into_iter()
+        .chain(known)
+        .collect::<Vec<_>>()
+        .join(", ");
+    let names = |hooks: &[String]| {
+        if hooks.is_empty() {
+            "none".into()
+        } else {
+            hooks.join(", ")
+        }
+    };
     vec![
-        field("Cloud", format!("{place}; spot notice: {}", word(cloud.notices))),
-        field("Hooks", format!("launch: {}; terminate: {}", names(&cloud.launch_hooks), names(&cloud.terminate_hooks))),
+        field(
+            "Cloud",
+            format!("{place}; spot notice: {}", word(cloud.notices)),
+        ),
+        field(
+            "Hooks",
+            format!(
+                "launch: {}; terminate: {}",
+                names(&cloud.launch_hooks),
+                names(&cloud.terminate_hooks)
+            ),
+        ),
     ]
 }
 
 pub fn status(status: &Status) -> String {
-    let head = [vec![phase(status)], cloud(&status.cloud), vec![leader(&status.leader)]].concat();
+    let head = [
+        vec![phase(status)],
+        cloud(&status.cloud),
+        vec![leader(&status.leader)],
+    ]
+    .concat();
     let app_row = |app: &AppStatus| {
-        let range = or_dash(app.scaled.then(|| format!("{} to {}", app.min_workers, app.max_workers)));
+        let range = or_dash(
+            app.scaled
+                .then(|| format!("{} to {}", app.min_workers, app.max_workers)),
+        );
         [
             app.name.clone(),
             app.workers.to_string(),
@@ -69,24 +120,42 @@ pub fn status(status: &Status) -> String {
             app.reason.clone(),
         ]
     };
-    let problems = status.problems.iter().map(|problem| format!("{} {}", paint(BAD, "Problem"), problem.message));
+    let problems = status
+        .problems
+        .iter()
+        .map(|problem| format!("{} {}", paint(BAD, "Problem"), problem.message));
     let parts = [
         head.join("\n"),
         if status.apps.is_empty() {
             "PM2 has no apps.".into()
         } else {
-            table(["App", "Workers", "Scales", "CPU", "Why"], status.apps.iter().map(app_row))
+            table(
+                ["App", "Workers", "Scales", "CPU", "Why"],
+                status.apps.iter().map(app_row),
+            )
         },
-        if status.tasks.is_empty() { String::new() } else { task_table(&status.tasks) },
+        if status.tasks.is_empty() {
+            String::new()
+        } else {
+            task_table(&status.tasks)
+        },
         status.drain.as_ref().map(drain).unwrap_or_default(),
         problems.collect::<Vec<_>>().join("\n"),
     ];
-    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
+    parts
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 fn task_table(tasks: &[TaskStatus]) -> String {
     let row = |task: &TaskStatus| {
-        let last = if task.running { Some(Outcome::Running) } else { task.last.as_ref().map(|run| run.outcome) };
+        let last = if task.running {
+            Some(Outcome::Running)
+        } else {
+            task.last.as_ref().map(|run| run.outcome)
+        };
         let schedule = format!("{} {}", task.cron, task.timezone);
         [
             format!("{}/{}", task.app, task.name),
@@ -96,23 +165,47 @@ fn task_table(tasks: &[TaskStatus]) -> String {
             or_dash(last.map(word)),
         ]
     };
-    table(["Task", "Schedule", "Runs on", "Next", "Last"], tasks.iter().map(row))
+    table(
+        ["Task", "Schedule", "Runs on", "Next", "Last"],
+        tasks.iter().map(row),
+    )
 }
 
 pub fn tasks(report: &TaskReport) -> String {
     let mut runs: Vec<&Run> = report.runs.iter().collect();
     runs.sort_by_key(|run| run.slot);
     let row = |run: &&Run| {
-        let name = run.app.iter().chain([&run.task]).cloned().collect::<Vec<_>>().join("/");
-        let took = run.ended_at.zip(run.started_at).map(|(end, start)| spoken(end.since(start)));
-        [moment(run.slot), name, word(run.outcome), or_dash(took), run.reason.clone().unwrap_or_default()]
+        let name = run
+            .app
+            .iter()
+            .chain([&run.task])
+            .cloned()
+            .collect::<Vec<_>>()
+            .join("/");
+        let took = run
+            .ended_at
+            .zip(run.started_at)
+            .map(|(end, start)| spoken(end.since(start)));
+        [
+            moment(run.slot),
+            name,
+            word(run.outcome),
+            or_dash(took),
+            run.reason.clone().unwrap_or_default(),
+        ]
     };
     let mut parts = vec![leader(&report.leader)];
-    parts.push(if report.tasks.is_empty() { "No app has a task.".into() } else { task_table(&report.tasks) });
+    parts.push(if report.tasks.is_empty() {
+        "No app has a task.".into()
+    } else {
+        task_table(&report.tasks)
+    });
     if !runs.is_empty() {
         parts.push(table(
             ["Slot", "Task", "Outcome", "Took", "Why"],
-            runs[runs.len().saturating_sub(RUNS_SHOWN)..].iter().map(row),
+            runs[runs.len().saturating_sub(RUNS_SHOWN)..]
+                .iter()
+                .map(row),
         ));
     }
     parts.join("\n\n")
@@ -133,16 +226,36 @@ pub fn step(step: Step) -> &'static str {
 pub fn drain(report: &DrainReport) -> String {
     let state = match report.finished_at {
         Some(end) => format!("done in {}", spoken(end.since(report.started_at))),
-        None => format!("{}, until {} at the latest", step(report.step), moment(report.deadline)),
+        None => format!(
+            "{}, until {} at the latest",
+            step(report.step),
+            moment(report.deadline)
+        ),
     };
-    let mut lines = vec![field("Drain", format!("{state} ({})", report.cause.explained()))];
+    let mut lines = vec![field(
+        "Drain",
+        format!("{state} ({})", report.cause.explained()),
+    )];
     for app in &report.apps {
         let outcome = paint(if app.forced.is_some() { BAD } else { GOOD }, app.outcome());
-        lines.push(format!("  {} ({}) {outcome}", excerpt(&app.name, 80), counted(app.workers, "worker")));
+        lines.push(format!(
+            "  {} ({}) {outcome}",
+            excerpt(&app.name, 80),
+            counted(app.workers, "worker")
+        ));
     }
-    lines
-        .extend(report.tasks_cut_short.iter().map(|task| format!("  task {task:?} {}", paint(BAD, "ran out of time"))));
-    lines.extend(report.notes.iter().map(|note| format!("  {}", paint(DOUBTFUL, note))));
+    lines.extend(
+        report
+            .tasks_cut_short
+            .iter()
+            .map(|task| format!("  task {task:?} {}", paint(BAD, "ran out of time"))),
+    );
+    lines.extend(
+        report
+            .notes
+            .iter()
+            .map(|note| format!("  {}", paint(DOUBTFUL, note))),
+    );
     lines.join("\n")
 }
 
@@ -151,26 +264,49 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
         return paint(GOOD, "Nothing found.");
     }
     let finding = |finding: &Finding| {
-        let style = if finding.severity == Severity::Error { BAD } else { DOUBTFUL };
-        format!("{}: {}\n  fix: {}", paint(style, word(finding.severity)), finding.message, finding.fix)
+        let style = if finding.severity == Severity::Error {
+            BAD
+        } else {
+            DOUBTFUL
+        };
+        format!(
+            "{}: {}\n  fix: {}",
+            paint(style, word(finding.severity)),
+            finding.message,
+            finding.fix
+        )
     };
-    diagnosis.findings.iter().map(finding).collect::<Vec<_>>().join("\n\n")
+    diagnosis
+        .findings
+        .iter()
+        .map(finding)
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 pub fn history(history: &History) -> String {
     let mut parts = Vec::new();
     for (app, samples) in &history.samples {
-        let Some(first) = samples.front() else { continue };
+        let Some(first) = samples.front() else {
+            continue;
+        };
         let line = |name: &str, unit: &str, least_top: f64, value: fn(&Sample) -> f64| {
             let values = peaks(&samples.iter().map(value).collect::<Vec<_>>(), CHART_WIDTH);
             let most = values.iter().copied().fold(0.0, f64::max);
-            format!("  {name:<7} {} at most {most:.0}{unit}", bars(&values, most.max(least_top), 1).concat())
+            format!(
+                "  {name:<7} {} at most {most:.0}{unit}",
+                bars(&values, most.max(least_top), 1).concat()
+            )
         };
         let (workers, cpu) = (
             line("workers", "", 1.0, |sample| sample.workers as f64),
             line("CPU", "%", 100.0, |sample| sample.cpu.unwrap_or_default()),
         );
-        parts.push(format!("{} since {}\n{workers}\n{cpu}", paint(BOLD, excerpt(app, 80)), moment(first.at)));
+        parts.push(format!(
+            "{} since {}\n{workers}\n{cpu}",
+            paint(BOLD, excerpt(app, 80)),
+            moment(first.at)
+        ));
     }
     let row = |event: &Event| [moment(event.at), word(event.kind), event.text.clone()];
     parts.push(if history.events.is_empty() {

@@ -26,7 +26,11 @@ pub struct CloudError {
 
 impl CloudError {
     pub fn new(fault: Fault, message: String) -> Self {
-        CloudError { fault, code: String::new(), message }
+        CloudError {
+            fault,
+            code: String::new(),
+            message,
+        }
     }
 
     /// `action` is the permission's name, such as `autoscaling:DescribeLifecycleHooks`.
@@ -52,7 +56,11 @@ impl CloudError {
             }
             _ => format!("{action} failed: {code}: {}", excerpt(detail, 200)),
         };
-        CloudError { fault, code, message }
+        CloudError {
+            fault,
+            code,
+            message,
+        }
     }
 
     /// For a claim store's errors, which are bare messages.
@@ -63,7 +71,9 @@ impl CloudError {
     pub fn unreachable(action: &str, cause: &str) -> Self {
         CloudError::new(
             Fault::Unreachable,
-            format!("{action} could not reach the API: {cause}; check the network route and api_url"),
+            format!(
+                "{action} could not reach the API: {cause}; check the network route and api_url"
+            ),
         )
     }
 }

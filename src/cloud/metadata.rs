@@ -47,13 +47,22 @@ pub struct RoleKeys {
 
 impl Metadata {
     pub fn new(base: Url, token_header: &'static str) -> Self {
-        Metadata { base, token_header, session: Mutex::new(None), identity: OnceCell::new() }
+        Metadata {
+            base,
+            token_header,
+            session: Mutex::new(None),
+            identity: OnceCell::new(),
+        }
     }
 
     pub async fn identity(&self) -> Result<Identity> {
         const PATH: &str = "dynamic/instance-identity/document";
         let read = || async {
-            let item = async |path| self.text(path).await?.ok_or_else(|| self.failed(PATH, "HTTP 404"));
+            let item = async |path| {
+                self.text(path)
+                    .await?
+                    .ok_or_else(|| self.failed(PATH, "HTTP 404"))
+            };
             let identity = match self.json(PATH).await? {
                 Some(identity) => identity,
                 // Alibaba's container instances have no document.
@@ -63,7 +72,11 @@ impl Metadata {
                 },
             };
             let is_plain = is_plain_name(&identity.instance_id) && is_plain_name(&identity.region);
-            if is_plain { Ok(identity) } else { Err(self.failed(PATH, "it names no instance or region")) }
+            if is_plain {
+                Ok(identity)
+            } else {
+                Err(self.failed(PATH, "it names no instance or region"))
+            }
         };
         self.identity.get_or_try_init(read).await.cloned()
     }
@@ -73,7 +86,10 @@ impl Metadata {
         let directory = &format!("meta-data/{}/security-credentials/", service.to_lowercase());
         let no_role = || {
             let advice = "attach one with the policy from pm2-lifecycle iam-policy";
-            CloudError::new(Fault::Credentials, format!("no credentials: the instance has no {service} role; {advice}"))
+            CloudError::new(
+                Fault::Credentials,
+                format!("no credentials: the instance has no {service} role; {advice}"),
+            )
         };
         let role = match role {
             Some(role) => role,
@@ -89,13 +105,22 @@ impl Metadata {
     }
 
     pub async fn json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
-        let Some(body) = self.text(path).await? else { return Ok(None) };
-        serde_json::from_str(&body).map(Some).map_err(|_| self.unexpected(path, &body))
+        let Some(body) = self.text(path).await? else {
+            return Ok(None);
+        };
+        serde_json::from_str(&body)
+            .map(Some)
+            .map_err(|_| self.unexpected(path, &body))
     }
 
     /// An item under `/latest/`; `None` when it is absent.
     pub async fn text(&self, path: &str) -> Result<Option<String>> {
-        let cached = self.session.lock().unwrap().clone().filter(|session| Time::now() < session.until);
+        let cached = self
+            .session
+            .lock()
+            .unwrap()
+            .clone()
+            .filter(|session| Time::now() < session.until);
         if let Some(session) = cached {
             let reply = self.get(path, session.token.as_deref()).await?;
             if !wants_token(&reply) {
@@ -108,11 +133,21 @@ impl Metadata {
         let token = self.new_token().await;
         let reply = self.get(path, token.as_deref().ok()).await?;
         if let (Err(cause), true) = (&token, wants_token(&reply)) {
-            return Err(self.failed(path, &format!("a token is required and none was given ({cause})")));
+            return Err(self.failed(
+                path,
+                &format!("a token is required and none was given ({cause})"),
+            ));
         }
         let body = self.body_of(path, reply)?;
-        let life = if token.is_ok() { TOKEN_LIFE / 2 } else { TOKENLESS_SPELL };
-        *self.session.lock().unwrap() = Some(Session { token: token.ok(), until: Time::now() + life });
+        let life = if token.is_ok() {
+            TOKEN_LIFE / 2
+        } else {
+            TOKENLESS_SPELL
+        };
+        *self.session.lock().unwrap() = Some(Session {
+            token: token.ok(),
+            until: Time::now() + life,
+        });
         Ok(body)
     }
 
@@ -122,9 +157,10 @@ impl Metadata {
 
     fn body_of(&self, path: &str, reply: ::http::Response<String>) -> Result<Option<String>> {
         match reply.status() {
-            StatusCode::OK if reply.body().starts_with('<') => {
-                Err(self.failed(path, "the answer is HTML, so something else is at that address"))
-            }
+            StatusCode::OK if reply.body().starts_with('<') => Err(self.failed(
+                path,
+                "the answer is HTML, so something else is at that address",
+            )),
             StatusCode::OK => Ok(Some(reply.into_body())),
             StatusCode::NOT_FOUND => Ok(None),
             status => Err(self.failed(path, &format!("HTTP {status}"))),
@@ -132,10 +168,17 @@ impl Metadata {
     }
 
     async fn new_token(&self) -> std::result::Result<String, String> {
-        let lifetime = (format!("{}-ttl-seconds", self.token_header), TOKEN_LIFE.as_secs().to_string());
+        let lifetime = (
+            format!("{}-ttl-seconds", self.token_header),
+            TOKEN_LIFE.as_secs().to_string(),
+        );
         let reply = self.send(Method::PUT, "api/token", Some(lifetime)).await?;
-        let is_token =
-            |body: &str| !body.is_empty() && body.bytes().all(|byte| byte.is_ascii_graphic() && byte != b'<');
+        let is_token = |body: &str| {
+            !body.is_empty()
+                && body
+                    .bytes()
+                    .all(|byte| byte.is_ascii_graphic() && byte != b'<')
+        };
         match reply.status() {
             StatusCode::OK if is_token(reply.body()) => Ok(reply.into_body()),
             StatusCode::OK => Err("the answer is not a token".into()),
@@ -145,7 +188,9 @@ impl Metadata {
 
     async fn get(&self, path: &str, token: Option<&str>) -> Result<::http::Response<String>> {
         let header = token.map(|token| (self.token_header.to_owned(), token.to_owned()));
-        self.send(Method::GET, path, header).await.map_err(|cause| self.failed(path, &cause))
+        self.send(Method::GET, path, header)
+            .await
+            .map_err(|cause| self.failed(path, &cause))
     }
 
     async fn send(
@@ -155,8 +200,13 @@ impl Metadata {
         header: Option<(String, String)>,
     ) -> std::result::Result<::http::Response<String>, String> {
         let url = format!("{}/latest/{path}", self.base.as_str().trim_end_matches('/'));
-        let request = http_client(Proxy::Never, &self.base)?.request(method, url).timeout(TIMEOUT);
-        fetch(header.into_iter().fold(request, |request, (name, value)| request.header(name, value))).await
+        let request = http_client(Proxy::Never, &self.base)?
+            .request(method, url)
+            .timeout(TIMEOUT);
+        fetch(header.into_iter().fold(request, |request, (name, value)| {
+            request.header(name, value)
+        }))
+        .await
     }
 
     fn failed(&self, path: &str, cause: &str) -> CloudError {
@@ -170,7 +220,10 @@ impl Metadata {
 
 /// AWS asks for a token with 401, and Alibaba with 403.
 fn wants_token(reply: &::http::Response<String>) -> bool {
-    matches!(reply.status(), StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN)
+    matches!(
+        reply.status(),
+        StatusCode::UNAUTHORIZED | StatusCode::FORBIDDEN
+    )
 }
 
 /// Keeps keys until shortly before they expire, or until an API refuses them.
@@ -184,7 +237,9 @@ impl KeyCache {
             return Ok(keys);
         }
         // Keys that still work outlast a metadata service that is down.
-        let unexpired = cached.map(|(keys, _)| keys).filter(|keys| keys.expiration.is_none_or(|end| now < end));
+        let unexpired = cached
+            .map(|(keys, _)| keys)
+            .filter(|keys| keys.expiration.is_none_or(|end| now < end));
         let keys = renew.await.or_else(|error| unexpired.ok_or(error))?;
         let left = keys.expiration.map_or(Duration::MAX, |end| end.since(now));
         *self.0.lock().unwrap() = Some((keys.clone(), now + (left / 2).min(seconds(3600))));

@@ -42,7 +42,11 @@ pub struct Membership {
 }
 
 impl Membership {
-    const OUTSIDE: Membership = Membership { group: None, stage: Stage::Outside, state: None };
+    const OUTSIDE: Membership = Membership {
+        group: None,
+        stage: Stage::Outside,
+        state: None,
+    };
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -98,7 +102,12 @@ pub trait Balancers {
 #[async_trait(?Send)]
 pub trait Permissions {
     /// Tries each call that changes something, on a target that does not exist. Returns what failed.
-    async fn probe_changes(&self, group: &str, has_hooks: bool, balancing: &Balancing) -> Vec<CloudError>;
+    async fn probe_changes(
+        &self,
+        group: &str,
+        has_hooks: bool,
+        balancing: &Balancing,
+    ) -> Vec<CloudError>;
 }
 
 pub trait Cloud: Notices + Hooks + Members + Balancers + Permissions {}
@@ -116,29 +125,51 @@ pub struct Clouds {
 impl Clouds {
     pub fn new(settings: &Settings) -> Self {
         let bad = |keys: [&str; 2]| {
-            keys.iter().find_map(|key| settings.bad_value(key)).map(|mistake| mistake.message.clone())
+            keys.iter()
+                .find_map(|key| settings.bad_value(key))
+                .map(|mistake| mistake.message.clone())
         };
         let off = bad(["cloud", "metadata_url"]);
-        let provider = if settings.is_bad("cloud") { Provider::None } else { provider(settings) };
+        let provider = if settings.is_bad("cloud") {
+            Provider::None
+        } else {
+            provider(settings)
+        };
         // Role credentials come from the metadata service, which is asked only on its own cloud.
         let is_on = |cloud| provider == cloud && off.is_none();
         let (aws, alibaba) = (
             || aws::Aws::new(settings, is_on(Provider::Aws)),
             || alibaba::Alibaba::new(settings, is_on(Provider::Alibaba)),
         );
-        let (on_aws, on_alibaba) = (is_on(Provider::Aws).then(aws), is_on(Provider::Alibaba).then(alibaba));
+        let (on_aws, on_alibaba) = (
+            is_on(Provider::Aws).then(aws),
+            is_on(Provider::Alibaba).then(alibaba),
+        );
 
-        let claims = settings.host.claim_store.as_ref().map(|address| -> Box<dyn ClaimStore> {
-            match address.provider {
-                Provider::Alibaba => Box::new(on_alibaba.as_ref().unwrap_or(&alibaba()).claim_store(address)),
-                _ => Box::new(on_aws.as_ref().unwrap_or(&aws()).claim_store(address)),
-            }
-        });
-        let store_fault =
-            bad(["claim_store", "api_url"]).filter(|_| claims.is_some() || settings.is_bad("claim_store"));
-        let cloud =
-            (on_aws.map(|aws| Box::new(aws) as Box<dyn Cloud>)).or(on_alibaba.map(|alibaba| Box::new(alibaba) as _));
-        Clouds { provider, cloud: off.map_or(Ok(cloud), Err), claims: store_fault.map_or(Ok(claims), Err) }
+        let claims = settings
+            .host
+            .claim_store
+            .as_ref()
+            .map(|address| -> Box<dyn ClaimStore> {
+                match address.provider {
+                    Provider::Alibaba => Box::new(
+                        on_alibaba
+                            .as_ref()
+                            .unwrap_or(&alibaba())
+                            .claim_store(address),
+                    ),
+                    _ => Box::new(on_aws.as_ref().unwrap_or(&aws()).claim_store(address)),
+                }
+            });
+        let store_fault = bad(["claim_store", "api_url"])
+            .filter(|_| claims.is_some() || settings.is_bad("claim_store"));
+        let cloud = (on_aws.map(|aws| Box::new(aws) as Box<dyn Cloud>))
+            .or(on_alibaba.map(|alibaba| Box::new(alibaba) as _));
+        Clouds {
+            provider,
+            cloud: off.map_or(Ok(cloud), Err),
+            claims: store_fault.map_or(Ok(claims), Err),
+        }
     }
 
     pub fn cloud(&self) -> Option<&dyn Cloud> {
@@ -147,7 +178,10 @@ impl Clouds {
 }
 
 pub fn provider(settings: &Settings) -> Provider {
-    settings.host.cloud.unwrap_or_else(|| crate::host::firmware_cloud(&crate::host::root()))
+    settings
+        .host
+        .cloud
+        .unwrap_or_else(|| crate::host::firmware_cloud(&crate::host::root()))
 }
 
 /// Where a host runs, as far as that is known.
@@ -172,18 +206,28 @@ fn uses_hooks(settings: &Settings) -> bool {
 }
 
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
+    std::env::var(name)
+        .ok()
+        .map(|value| value.trim().to_owned())
+        .filter(|value| !value.is_empty())
 }
 
 /// A bad `api_url` turns API calls off rather than send them to the default address.
 fn api_fault(settings: &Settings) -> Result<()> {
-    let fault = |message: &str| CloudError::new(Fault::Other, format!("API calls are off, since {message}"));
-    settings.bad_value("api_url").map_or(Ok(()), |mistake| Err(fault(&mistake.message)))
+    let fault = |message: &str| {
+        CloudError::new(Fault::Other, format!("API calls are off, since {message}"))
+    };
+    settings
+        .bad_value("api_url")
+        .map_or(Ok(()), |mistake| Err(fault(&mistake.message)))
 }
 
 /// Region names become part of host names.
 fn is_plain_name(name: &str) -> bool {
-    !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+    !name.is_empty()
+        && name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
 /// The code in an XML error. The rest of such a body may quote the request's credentials.

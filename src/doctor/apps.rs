@@ -35,7 +35,10 @@ fn check_thresholds(rules: &ScalingRules, app: Option<&str>, findings: &mut Find
     if shrink_at < FLAPPING_SHARE * grow_at {
         return;
     }
-    let (place, better) = (app.map(|app| format!("app {app:?}: ")).unwrap_or_default(), grow_at / 2.0);
+    let (place, better) = (
+        app.map(|app| format!("app {app:?}: ")).unwrap_or_default(),
+        grow_at / 2.0,
+    );
     let message = format!(
         "{place}release_cpu_threshold {shrink_at} is not well below scale_cpu_threshold {grow_at}, so workers would come and go"
     );
@@ -54,7 +57,11 @@ fn check_scaling(subject: &Subject, managed: &Managed, cpus: usize, findings: &m
                 "in its ecosystem entry: exec_mode: 'cluster'; or leave it out: {}",
                 set_command("ignore_apps", "NAMES")
             );
-            findings.warning("fork_mode", format!("app {name:?} runs in fork mode, so it is not scaled"), fix);
+            findings.warning(
+                "fork_mode",
+                format!("app {name:?} runs in fork mode, so it is not scaled"),
+                fix,
+            );
         }
         None | Some(Reason::DefaultCeiling) if rules.ceiling(cpus) == rules.floor() => {
             let message = format!(
@@ -69,7 +76,8 @@ fn check_scaling(subject: &Subject, managed: &Managed, cpus: usize, findings: &m
         }
         _ => {}
     }
-    let thresholds = |rules: &ScalingRules| (rules.scale_cpu_threshold, rules.release_cpu_threshold);
+    let thresholds =
+        |rules: &ScalingRules| (rules.scale_cpu_threshold, rules.release_cpu_threshold);
     if thresholds(rules) != thresholds(&subject.settings.scaling) {
         check_thresholds(rules, Some(name), findings);
     }
@@ -92,30 +100,74 @@ fn check_stopping(Managed { app, settings }: &Managed, findings: &mut Findings) 
             "app {name:?} has PM2's default kill_timeout of {}, so a longer request is cut when a worker stops",
             spoken(app.kill_timeout)
         );
-        findings.warning("default_kill_timeout", message, "in its ecosystem entry: kill_timeout: 30000");
+        findings.warning(
+            "default_kill_timeout",
+            message,
+            "in its ecosystem entry: kill_timeout: 30000",
+        );
     }
 }
 
-fn check_time_to_stop(Subject { apps, settings, clouds, .. }: &Subject, findings: &mut Findings) {
+fn check_time_to_stop(
+    Subject {
+        apps,
+        settings,
+        clouds,
+        ..
+    }: &Subject,
+    findings: &mut Findings,
+) {
     let tiers = apps.tiers(|_| true);
     let total = stopping_needs(&tiers, settings).total();
     let slowest: Vec<_> = tiers
         .iter()
-        .filter_map(|tier| tier.iter().map(|managed| &managed.app).max_by_key(|app| app.kill_timeout))
+        .filter_map(|tier| {
+            tier.iter()
+                .map(|managed| &managed.app)
+                .max_by_key(|app| app.kill_timeout)
+        })
         .collect();
     let rest = total - slowest.iter().map(|app| app.kill_timeout).sum::<Duration>();
-    let terms: String =
-        slowest.iter().map(|app| format!("{} (kill_timeout of {:?}) + ", spoken(app.kill_timeout), app.name)).collect();
+    let terms: String = slowest
+        .iter()
+        .map(|app| {
+            format!(
+                "{} (kill_timeout of {:?}) + ",
+                spoken(app.kill_timeout),
+                app.name
+            )
+        })
+        .collect();
 
-    let raise = format!(", or: {}", set_command("drain_timeout_seconds", total.as_secs() + 30));
+    let raise = format!(
+        ", or: {}",
+        set_command("drain_timeout_seconds", total.as_secs() + 30)
+    );
     let limits = [
-        (Some(settings.host.drain_timeout_seconds), "drain_timeout_seconds is", raise.as_str()),
-        (clouds.cloud().map(|cloud| cloud.spot_warning()), "a spot notice gives", ""),
+        (
+            Some(settings.host.drain_timeout_seconds),
+            "drain_timeout_seconds is",
+            raise.as_str(),
+        ),
+        (
+            clouds.cloud().map(|cloud| cloud.spot_warning()),
+            "a spot notice gives",
+            "",
+        ),
     ];
     for (limit, source, other_fix) in limits {
-        let Some(limit) = limit.filter(|limit| total > *limit && !slowest.is_empty()) else { continue };
-        let sum = format!("{terms}{} (commands and margins) = {}", spoken(rest), spoken(total));
-        let fix = format!("lower kill_timeout by {} in all{other_fix}", spoken(total - limit));
+        let Some(limit) = limit.filter(|limit| total > *limit && !slowest.is_empty()) else {
+            continue;
+        };
+        let sum = format!(
+            "{terms}{} (commands and margins) = {}",
+            spoken(rest),
+            spoken(total)
+        );
+        let fix = format!(
+            "lower kill_timeout by {} in all{other_fix}",
+            spoken(total - limit)
+        );
         findings.warning(
             "kill_timeout_too_long",
             format!("stopping may take {sum}, but {source} {}", spoken(limit)),

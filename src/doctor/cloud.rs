@@ -7,7 +7,8 @@ use crate::settings::Provider;
 use crate::tasks::RunOn;
 use crate::text::shell_quoted;
 
-const ATTACH_POLICY: &str = "attach the policy that this prints to the instance's role: pm2-lifecycle iam-policy";
+const ATTACH_POLICY: &str =
+    "attach the policy that this prints to the instance's role: pm2-lifecycle iam-policy";
 
 pub async fn check(subject: &Subject<'_>, findings: &mut Findings) {
     if let Some(cloud) = subject.clouds.cloud() {
@@ -26,7 +27,10 @@ fn metadata_unreachable(provider: Provider, error: &CloudError, findings: &mut F
             "; in a container the likely cause is the hop limit of 1",
             "aws ec2 modify-instance-metadata-options --instance-id ID --http-endpoint enabled --http-put-response-hop-limit 2",
         ),
-        _ => ("", "aliyun ecs ModifyInstanceMetadataOptions --InstanceId ID --HttpEndpoint enabled"),
+        _ => (
+            "",
+            "aliyun ecs ModifyInstanceMetadataOptions --InstanceId ID --HttpEndpoint enabled",
+        ),
     };
     findings.error("metadata_unreachable", format!("{error}{hint}"), fix);
 }
@@ -44,24 +48,45 @@ fn call_failed(error: CloudError, findings: &mut Findings) {
 }
 
 async fn check_group(subject: &Subject<'_>, cloud: &dyn Cloud, findings: &mut Findings) {
-    let membership = cloud.membership().await.map_err(|error| call_failed(error, findings));
-    let Some(group) = membership.ok().and_then(|membership| membership.group) else { return };
-    let (hooks, balancing, fleet) = tokio::join!(cloud.hooks(&group), cloud.balancing(&group), cloud.fleet(&group));
+    let membership = cloud
+        .membership()
+        .await
+        .map_err(|error| call_failed(error, findings));
+    let Some(group) = membership.ok().and_then(|membership| membership.group) else {
+        return;
+    };
+    let (hooks, balancing, fleet) = tokio::join!(
+        cloud.hooks(&group),
+        cloud.balancing(&group),
+        cloud.fleet(&group)
+    );
     let hooks = hooks.map_err(|error| call_failed(error, findings)).ok();
-    let balancing = balancing.map_err(|error| call_failed(error, findings)).unwrap_or_default();
+    let balancing = balancing
+        .map_err(|error| call_failed(error, findings))
+        .unwrap_or_default();
     fleet.map_err(|error| call_failed(error, findings)).ok();
 
     let has_hooks = hooks.is_none_or(|hooks| check_hooks(subject, &group, &hooks, findings));
     // A probe names something that does not exist, so it is meant to fail, but not in these ways.
-    let failures = cloud.probe_changes(&group, has_hooks, &balancing).await.into_iter();
+    let failures = cloud
+        .probe_changes(&group, has_hooks, &balancing)
+        .await
+        .into_iter();
     failures
         .filter(|error| matches!(error.fault, Fault::Denied | Fault::Unreachable))
         .for_each(|error| call_failed(error, findings));
 
     let host = &subject.settings.host;
     if host.http_port.is_some() && host.http_host.is_loopback() && balancing.exists() {
-        let message = format!("/ready listens on {}, where the load balancer cannot reach it", host.http_host);
-        findings.warning("ready_on_loopback", message, set_command("http_host", "0.0.0.0"));
+        let message = format!(
+            "/ready listens on {}, where the load balancer cannot reach it",
+            host.http_host
+        );
+        findings.warning(
+            "ready_on_loopback",
+            message,
+            set_command("http_host", "0.0.0.0"),
+        );
     }
 }
 
@@ -75,11 +100,14 @@ fn check_hooks(subject: &Subject, group: &str, hooks: &[Hook], findings: &mut Fi
         let fix = set_command(transition.setting(), "NAME (or off)");
         match (choice.doubt, transition, setting) {
             // A launch hook that is somebody else's is common, and costs nothing.
-            (Some(doubt), Transition::Launch, HookSetting::Auto) => findings.warning("ambiguous_hook", doubt, fix),
+            (Some(doubt), Transition::Launch, HookSetting::Auto) => {
+                findings.warning("ambiguous_hook", doubt, fix)
+            }
             (Some(doubt), ..) => findings.error("ambiguous_hook", doubt, fix),
             (None, Transition::Terminate, HookSetting::Auto) if choice.ours.is_empty() => {
-                let message =
-                    format!("the group {group} has no termination hook, so nothing holds an instance while it drains");
+                let message = format!(
+                    "the group {group} has no termination hook, so nothing holds an instance while it drains"
+                );
                 findings.warning(
                     "no_hook",
                     message,
@@ -107,18 +135,27 @@ fn command_to_add_hook(provider: Provider, group: &str) -> String {
 }
 
 async fn check_claims(Subject { clouds, apps, .. }: &Subject<'_>, findings: &mut Findings) {
-    let scheme = if clouds.provider == Provider::Alibaba { "oss" } else { "s3" };
+    let scheme = if clouds.provider == Provider::Alibaba {
+        "oss"
+    } else {
+        "s3"
+    };
     let set_store = set_command("claim_store", format!("{scheme}://BUCKET/PREFIX"));
-    let has_fleet_task =
-        apps.all.iter().flat_map(|managed| &managed.settings.tasks).any(|task| task.keys.run_on == RunOn::Leader);
+    let has_fleet_task = apps
+        .all
+        .iter()
+        .flat_map(|managed| &managed.settings.tasks)
+        .any(|task| task.keys.run_on == RunOn::Leader);
     match &clouds.claims {
         Ok(Some(store)) => match store.check().await {
             Err(cause) if CloudError::tells_of_denial(&cause) => {
                 findings.error("missing_permission", cause, ATTACH_POLICY)
             }
-            Err(cause) => {
-                findings.error("claim_store", cause, format!("repair the bucket, or name another: {set_store}"))
-            }
+            Err(cause) => findings.error(
+                "claim_store",
+                cause,
+                format!("repair the bucket, or name another: {set_store}"),
+            ),
             Ok(()) => {}
         },
         Ok(None) if has_fleet_task && clouds.cloud().is_some() => {

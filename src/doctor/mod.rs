@@ -35,7 +35,12 @@ impl Findings {
 
     fn add(&mut self, severity: Severity, code: &str, message: String, fix: String) {
         if self.0.iter().all(|known| known.message != message) {
-            self.0.push(Finding { code: code.to_owned(), severity, message, fix });
+            self.0.push(Finding {
+                code: code.to_owned(),
+                severity,
+                message,
+                fix,
+            });
         }
     }
 }
@@ -51,5 +56,10 @@ pub async fn examine(subject: &Subject<'_>) -> Diagnosis {
     cloud::check(subject, &mut findings).await;
     let Findings(mut findings) = findings;
     findings.sort_by_key(|finding| finding.severity);
-    Diagnosis { ok: findings.iter().all(|finding| finding.severity != Severity::Error), findings }
+    Diagnosis {
+        ok: findings
+            .iter()
+            .all(|finding| finding.severity != Severity::Error),
+        findings,
+    }
 }

@@ -11,7 +11,12 @@ use crate::settings::{is_known_key, module_entries};
 use crate::text::shell_quoted;
 
 /// Where `pm2 startup` puts its unit or script.
-const BOOT_FOLDERS: [&str; 4] = ["etc/systemd/system", "usr/lib/systemd/system", "etc/init.d", "Library/LaunchDaemons"];
+const BOOT_FOLDERS: [&str; 4] = [
+    "etc/systemd/system",
+    "usr/lib/systemd/system",
+    "etc/init.d",
+    "Library/LaunchDaemons",
+];
 
 pub fn check(subject: &Subject, findings: &mut Findings) {
     if let Some(cause) = &subject.unreachable {
@@ -28,10 +33,17 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
 
 fn check_settings(Subject { settings, home, .. }: &Subject, findings: &mut Findings) {
     if let Some(damage) = &settings.damage {
-        findings.error("bad_setting", damage, format!("make {} valid JSON again", home.settings_file().display()));
+        findings.error(
+            "bad_setting",
+            damage,
+            format!("make {} valid JSON again", home.settings_file().display()),
+        );
     }
     for mistake in &settings.mistakes {
-        let unset = format!("pm2 unset {}", shell_quoted(&format!("{MODULE_NAME}:{}", mistake.key)));
+        let unset = format!(
+            "pm2 unset {}",
+            shell_quoted(&format!("{MODULE_NAME}:{}", mistake.key))
+        );
         match mistake.nearest {
             Some(nearest) => findings.warning(
                 "unknown_setting",
@@ -41,49 +53,95 @@ fn check_settings(Subject { settings, home, .. }: &Subject, findings: &mut Findi
             None => findings.error(
                 "bad_setting",
                 &mistake.message,
-                format!("{}, or for the default: {unset}", set_command(&mistake.key, "VALUE")),
+                format!(
+                    "{}, or for the default: {unset}",
+                    set_command(&mistake.key, "VALUE")
+                ),
             ),
         }
     }
 }
 
 fn check_other_scaler(Subject { apps, home, .. }: &Subject, findings: &mut Findings) {
-    let Some(scaler) = &apps.other_scaler else { return };
+    let Some(scaler) = &apps.other_scaler else {
+        return;
+    };
     // pm2 multiset splits its argument at spaces.
     let pair = |(key, value): (&String, &Value)| {
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        let items: Vec<&str> = text.split([',', ' ']).filter(|item| !item.is_empty()).collect();
-        (is_known_key(key) && !items.is_empty()).then(|| format!("{MODULE_NAME}:{key} {}", items.join(",")))
+        let text = value
+            .as_str()
+            .map_or_else(|| value.to_string(), str::to_owned);
+        let items: Vec<&str> = text
+            .split([',', ' '])
+            .filter(|item| !item.is_empty())
+            .collect();
+        (is_known_key(key) && !items.is_empty())
+            .then(|| format!("{MODULE_NAME}:{key} {}", items.join(",")))
     };
-    let pairs: Vec<String> = module_entries(home, scaler).unwrap_or_default().iter().filter_map(pair).collect();
-    let copy =
-        if pairs.is_empty() { String::new() } else { format!("pm2 multiset {}; ", shell_quoted(&pairs.join(" "))) };
+    let pairs: Vec<String> = module_entries(home, scaler)
+        .unwrap_or_default()
+        .iter()
+        .filter_map(pair)
+        .collect();
+    let copy = if pairs.is_empty() {
+        String::new()
+    } else {
+        format!("pm2 multiset {}; ", shell_quoted(&pairs.join(" ")))
+    };
     let message = format!("the module {scaler} also scales workers, so this one holds back");
-    findings.error("other_scaler", message, format!("{copy}pm2 uninstall {}", shell_quoted(scaler)));
+    findings.error(
+        "other_scaler",
+        message,
+        format!("{copy}pm2 uninstall {}", shell_quoted(scaler)),
+    );
 }
 
-fn check_boot(Subject { apps, home, daemon_pid, .. }: &Subject, findings: &mut Findings) {
+fn check_boot(
+    Subject {
+        apps,
+        home,
+        daemon_pid,
+        ..
+    }: &Subject,
+    findings: &mut Findings,
+) {
     // Whatever started pm2-runtime starts it again, with its apps.
-    if daemon_pid.and_then(ProcessId::of).is_some_and(|daemon| daemon.command_line().contains("pm2-runtime")) {
+    if daemon_pid
+        .and_then(ProcessId::of)
+        .is_some_and(|daemon| daemon.command_line().contains("pm2-runtime"))
+    {
         return;
     }
     let folders = BOOT_FOLDERS.iter().map(|folder| host::root().join(folder));
     let folders = folders.chain(std::env::home_dir().map(|home| home.join("Library/LaunchAgents")));
-    let mut units = folders.filter_map(|folder| fs::read_dir(folder).ok()).flatten().flatten();
+    let mut units = folders
+        .filter_map(|folder| fs::read_dir(folder).ok())
+        .flatten()
+        .flatten();
     if !units.any(|unit| unit.file_name().to_string_lossy().starts_with("pm2")) {
-        let message =
-            "PM2 is not set to start at boot, so a new or restarted instance would run no app and complete no hook";
-        findings.warning("no_boot_start", message, "pm2 startup, run the command that it prints, then: pm2 save");
+        let message = "PM2 is not set to start at boot, so a new or restarted instance would run no app and complete no hook";
+        findings.warning(
+            "no_boot_start",
+            message,
+            "pm2 startup, run the command that it prints, then: pm2 save",
+        );
     }
 
-    let saved: Vec<Value> =
-        fs::read(home.saved_apps()).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok()).unwrap_or_default();
+    let saved: Vec<Value> = fs::read(home.saved_apps())
+        .ok()
+        .and_then(|bytes| serde_json::from_slice(&bytes).ok())
+        .unwrap_or_default();
     let names = apps.all.iter().map(|managed| managed.app.name.as_str());
-    let unsaved: Vec<&str> = names.filter(|name| saved.iter().all(|entry| entry["name"] != *name)).collect();
+    let unsaved: Vec<&str> = names
+        .filter(|name| saved.iter().all(|entry| entry["name"] != *name))
+        .collect();
     if !unsaved.is_empty() {
         findings.warning(
             "no_boot_start",
-            format!("PM2's saved list lacks {}, which would not start at boot", unsaved.join(", ")),
+            format!(
+                "PM2's saved list lacks {}, which would not start at boot",
+                unsaved.join(", ")
+            ),
             "pm2 save",
         );
     }

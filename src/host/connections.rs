@@ -12,12 +12,16 @@ pub fn inbound_connections(processes: &[ProcessId]) -> usize {
 
     let sockets: Vec<_> = [tcp(), tcp6()].into_iter().flatten().flatten().collect();
     let in_state = |state: TcpState| sockets.iter().filter(move |socket| socket.state == state);
-    let listening: HashSet<u16> = in_state(TcpState::Listen).map(|socket| socket.local_address.port()).collect();
+    let listening: HashSet<u16> = in_state(TcpState::Listen)
+        .map(|socket| socket.local_address.port())
+        .collect();
     let inbound: HashSet<u64> = in_state(TcpState::Established)
         .filter(|socket| listening.contains(&socket.local_address.port()))
         .map(|socket| socket.inode)
         .collect();
-    let descriptors = processes.iter().filter_map(|process| Process::new(process.pid as i32).ok()?.fd().ok());
+    let descriptors = processes
+        .iter()
+        .filter_map(|process| Process::new(process.pid as i32).ok()?.fd().ok());
     descriptors
         .flatten()
         .flatten()

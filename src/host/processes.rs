@@ -6,12 +6,15 @@ use std::sync::LazyLock;
 
 use nix::sys::signal::{Signal, kill};
 use serde::{Deserialize, Serialize};
-use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
+use sysinfo::{
+    Pid, Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind,
+};
 
 use super::read_trimmed;
 
-static BOOT: LazyLock<String> =
-    LazyLock::new(|| read_trimmed(Path::new("/proc/sys/kernel/random/boot_id")).unwrap_or_default());
+static BOOT: LazyLock<String> = LazyLock::new(|| {
+    read_trimmed(Path::new("/proc/sys/kernel/random/boot_id")).unwrap_or_default()
+});
 
 /// Names one process for good: a pid alone is reused.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,7 +42,10 @@ impl ProcessId {
 
     pub fn command_line(&self) -> String {
         let pid = Pid::from_u32(self.pid);
-        let table = ProcessTable::read(ProcessesToUpdate::Some(&[pid]), bare().with_cmd(UpdateKind::Always));
+        let table = ProcessTable::read(
+            ProcessesToUpdate::Some(&[pid]),
+            bare().with_cmd(UpdateKind::Always),
+        );
         table
             .system
             .process(pid)
@@ -55,7 +61,10 @@ fn bare() -> ProcessRefreshKind {
 }
 
 fn is_running(process: &Process) -> bool {
-    !matches!(process.status(), ProcessStatus::Zombie | ProcessStatus::Dead)
+    !matches!(
+        process.status(),
+        ProcessStatus::Zombie | ProcessStatus::Dead
+    )
 }
 
 /// The processes that ran at one moment.
@@ -72,12 +81,22 @@ impl ProcessTable {
     fn read(which: ProcessesToUpdate, details: ProcessRefreshKind) -> Self {
         let mut system = super::system();
         system.refresh_processes_specifics(which, true, details);
-        ProcessTable { system, boot_time: System::boot_time().unwrap_or_default() }
+        ProcessTable {
+            system,
+            boot_time: System::boot_time().unwrap_or_default(),
+        }
     }
 
     fn id_of(&self, pid: u32) -> Option<ProcessId> {
-        let process = self.system.process(Pid::from_u32(pid)).filter(|process| pid != 0 && is_running(process))?;
-        Some(ProcessId { pid, started: process.start_time().saturating_sub(self.boot_time), boot: BOOT.clone() })
+        let process = self
+            .system
+            .process(Pid::from_u32(pid))
+            .filter(|process| pid != 0 && is_running(process))?;
+        Some(ProcessId {
+            pid,
+            started: process.start_time().saturating_sub(self.boot_time),
+            boot: BOOT.clone(),
+        })
     }
 
     pub fn contains(&self, process: &ProcessId) -> bool {
@@ -88,8 +107,14 @@ impl ProcessTable {
     pub fn trees(&self, roots: impl IntoIterator<Item = u32>) -> Vec<ProcessId> {
         let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
         for (pid, process) in self.system.processes() {
-            for owner in [process.parent(), process.session_id()].into_iter().flatten() {
-                children.entry(owner.as_u32()).or_default().push(pid.as_u32());
+            for owner in [process.parent(), process.session_id()]
+                .into_iter()
+                .flatten()
+            {
+                children
+                    .entry(owner.as_u32())
+                    .or_default()
+                    .push(pid.as_u32());
             }
         }
         let mut unvisited: Vec<u32> = roots.into_iter().collect();

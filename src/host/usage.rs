@@ -20,15 +20,30 @@ impl Sampler {
     /// A pid that has gone is left out.
     pub fn sample(&mut self, pids: &[u32]) -> HashMap<u32, Usage> {
         let now = Instant::now();
-        let elapsed = self.sampled_at.replace(now).map(|before| (now - before).as_secs_f64());
+        let elapsed = self
+            .sampled_at
+            .replace(now)
+            .map(|before| (now - before).as_secs_f64());
         let before = std::mem::take(&mut self.cpu_millis);
         let mut usages = HashMap::new();
         for &pid in pids {
-            let Some((total, resident_bytes)) = cpu_millis_and_bytes(pid) else { continue };
-            let spent = before.get(&pid).and_then(|earlier| total.checked_sub(*earlier));
-            let cpu = spent.zip(elapsed).map(|(millis, seconds)| millis as f64 / seconds / 10.0);
+            let Some((total, resident_bytes)) = cpu_millis_and_bytes(pid) else {
+                continue;
+            };
+            let spent = before
+                .get(&pid)
+                .and_then(|earlier| total.checked_sub(*earlier));
+            let cpu = spent
+                .zip(elapsed)
+                .map(|(millis, seconds)| millis as f64 / seconds / 10.0);
             self.cpu_millis.insert(pid, total);
-            usages.insert(pid, Usage { cpu, resident_bytes });
+            usages.insert(
+                pid,
+                Usage {
+                    cpu,
+                    resident_bytes,
+                },
+            );
         }
         usages
     }
@@ -38,8 +53,13 @@ impl Sampler {
 #[cfg(target_os = "linux")]
 fn cpu_millis_and_bytes(pid: u32) -> Option<(u64, u64)> {
     use procfs::FromRead;
-    let stat = procfs::process::Stat::from_file(format!("/proc/{pid}/stat")).ok().filter(|stat| stat.state != 'Z')?;
-    Some(((stat.utime + stat.stime) * 1000 / procfs::ticks_per_second(), stat.rss * procfs::page_size()))
+    let stat = procfs::process::Stat::from_file(format!("/proc/{pid}/stat"))
+        .ok()
+        .filter(|stat| stat.state != 'Z')?;
+    Some((
+        (stat.utime + stat.stime) * 1000 / procfs::ticks_per_second(),
+        stat.rss * procfs::page_size(),
+    ))
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -48,5 +68,7 @@ fn cpu_millis_and_bytes(pid: u32) -> Option<(u64, u64)> {
     let (mut system, pid) = (super::system(), Pid::from_u32(pid));
     let details = ProcessRefreshKind::nothing().with_cpu().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, details);
-    system.process(pid).map(|process| (process.accumulated_cpu_time(), process.memory()))
+    system
+        .process(pid)
+        .map(|process| (process.accumulated_cpu_time(), process.memory()))
 }

@@ -28,8 +28,20 @@ pub fn batch_barrier(own: Verdict, peers: &[Peer]) -> Barrier {
 #[test]
 fn the_batch_waits_for_the_silent_and_is_abandoned_only_as_a_whole() {
     use Verdict::*;
-    assert_eq!(batch_barrier(Continue, &[Peer::Done(Continue), Peer::Silent]), Barrier::WaitFor(1));
-    assert_eq!(batch_barrier(Abandon, &[Peer::Done(Continue), Peer::Gone]), Barrier::Complete(Continue));
-    assert_eq!(batch_barrier(Continue, &[Peer::Done(Abandon)]), Barrier::Complete(Continue));
-    assert_eq!(batch_barrier(Abandon, &[Peer::Done(Abandon), Peer::Gone]), Barrier::Complete(Abandon));
+    assert_eq!(
+        batch_barrier(Continue, &[Peer::Done(Continue), Peer::Silent]),
+        Barrier::WaitFor(1)
+    );
+    assert_eq!(
+        batch_barrier(Abandon, &[Peer::Done(Continue), Peer::Gone]),
+        Barrier::Complete(Continue)
+    );
+    assert_eq!(
+        batch_barrier(Continue, &[Peer::Done(Abandon)]),
+        Barrier::Complete(Continue)
+    );
+    assert_eq!(
+        batch_barrier(Abandon, &[Peer::Done(Abandon), Peer::Gone]),
+        Barrier::Complete(Abandon)
+    );
 }

@@ -29,7 +29,13 @@ pub struct Departure {
 
 impl Departure {
     pub fn into_warm_pool(now: Time) -> Self {
-        Departure { cause: Cause::WarmPool, since: now, announced: false, must_drain: true, deadline: None }
+        Departure {
+            cause: Cause::WarmPool,
+            since: now,
+            announced: false,
+            must_drain: true,
+            deadline: None,
+        }
     }
 
     /// `served` is whether the instance has ever been in service.
@@ -38,10 +44,17 @@ impl Departure {
         let signal = stage_signal(facts, served).or(by_target);
         let mut departure = match (current, signal) {
             (Some(departure), None) if departure.is_undone(facts) => return None,
-            (Some(departure), _) => Departure { cause: signal.unwrap_or(departure.cause), ..departure },
-            (None, signal) => {
-                Departure { cause: signal?, since: now, announced: false, must_drain: false, deadline: None }
-            }
+            (Some(departure), _) => Departure {
+                cause: signal.unwrap_or(departure.cause),
+                ..departure
+            },
+            (None, signal) => Departure {
+                cause: signal?,
+                since: now,
+                announced: false,
+                must_drain: false,
+                deadline: None,
+            },
         };
         departure.announced |= by_target.is_some();
         if !departure.must_drain {
@@ -51,25 +64,41 @@ impl Departure {
     }
 
     pub fn is_signalled(facts: &Facts, served: bool) -> bool {
-        stage_signal(facts, served).or(target_signal(facts, served)).is_some()
+        stage_signal(facts, served)
+            .or(target_signal(facts, served))
+            .is_some()
     }
 
     fn time_the_drain(&mut self, facts: &Facts, now: Time) {
         let read_since = facts.stage.is_some_and(|reading| reading.at >= self.since);
-        let hooked = facts.hooks.iter().flatten().any(|hook| hook.transition == Transition::Terminate);
+        let hooked = facts
+            .hooks
+            .iter()
+            .flatten()
+            .any(|hook| hook.transition == Transition::Terminate);
         match facts.current_stage() {
-            Some(Stage::LeaveWait | Stage::Left | Stage::WarmWait | Stage::Warm) => self.must_drain = true,
+            Some(Stage::LeaveWait | Stage::Left | Stage::WarmWait | Stage::Warm) => {
+                self.must_drain = true
+            }
             Some(Stage::Outside) if read_since && self.announced => self.must_drain = true,
             Some(Stage::Leaving | Stage::Warming) if hooked => {}
             None if facts.awaits_api => {}
             Some(Stage::Leaving | Stage::Warming) | None => {
                 // No wait state will come, or we would not see it: stop just before the balancer has finished.
-                let delay = facts.balancing.as_ref().and_then(|balancing| balancing.delay);
-                let least = if hooked { SHORTEST_HOOK } else { Duration::ZERO };
+                let delay = facts
+                    .balancing
+                    .as_ref()
+                    .and_then(|balancing| balancing.delay);
+                let least = if hooked {
+                    SHORTEST_HOOK
+                } else {
+                    Duration::ZERO
+                };
                 let end = self.since + delay.unwrap_or(DEFAULT_DEREGISTRATION_DELAY).max(least);
                 if now + facts.stop_budget >= end {
                     self.must_drain = true;
-                    self.deadline = (!hooked).then(|| end.max(now + facts.stop_budget + SHORTEST_WAITS));
+                    self.deadline =
+                        (!hooked).then(|| end.max(now + facts.stop_budget + SHORTEST_WAITS));
                 }
             }
             Some(_) => {}
@@ -81,7 +110,9 @@ impl Departure {
         match facts.stage.filter(|_| facts.api_answers) {
             // One answer could be a stale one, so it needs the metadata or a second answer behind it.
             Some(reading) => {
-                is_staying(reading.value) && reading.at >= self.since && (target_is_back || reading.at > reading.since)
+                is_staying(reading.value)
+                    && reading.at >= self.since
+                    && (target_is_back || reading.at > reading.since)
             }
             None => self.announced && target_is_back,
         }
@@ -89,7 +120,10 @@ impl Departure {
 }
 
 fn is_staying(stage: Stage) -> bool {
-    matches!(stage, Stage::Launching | Stage::LaunchWait | Stage::InService | Stage::Standby)
+    matches!(
+        stage,
+        Stage::Launching | Stage::LaunchWait | Stage::InService | Stage::Standby
+    )
 }
 
 fn stage_signal(facts: &Facts, served: bool) -> Option<Cause> {
@@ -107,7 +141,10 @@ fn target_signal(facts: &Facts, served: bool) -> Option<Cause> {
     if stage.is_some_and(|stage| stage.at.since(stage.since.max(target.since)) >= CONTRADICTION) {
         return None;
     }
-    let out_of_the_pool = matches!(facts.last_stage(), Some(Stage::Launching | Stage::LaunchWait));
+    let out_of_the_pool = matches!(
+        facts.last_stage(),
+        Some(Stage::Launching | Stage::LaunchWait)
+    );
     match target.value {
         Target::Terminated => Some(Cause::ScaleIn),
         Target::WarmPool if served && !out_of_the_pool => Some(Cause::WarmPool),

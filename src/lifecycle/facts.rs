@@ -85,7 +85,9 @@ pub struct Reading<T> {
 
 impl<T: PartialEq> Reading<T> {
     pub fn after(previous: Option<Self>, value: T, at: Time) -> Self {
-        let since = previous.filter(|previous| previous.value == value).map_or(at, |previous| previous.since);
+        let since = previous
+            .filter(|previous| previous.value == value)
+            .map_or(at, |previous| previous.since);
         Reading { value, since, at }
     }
 }

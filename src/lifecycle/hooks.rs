@@ -7,7 +7,12 @@ use serde::{Deserialize, Serialize};
 use crate::time::seconds;
 
 /// Name prefixes of the hooks that CodeDeploy, ECS and EKS install for themselves.
-const OTHER_SERVICES: [&str; 4] = ["codedeploy-managed-", "ecs-managed-", "terminate-lc-hook", "launch-lc-hook"];
+const OTHER_SERVICES: [&str; 4] = [
+    "codedeploy-managed-",
+    "ecs-managed-",
+    "terminate-lc-hook",
+    "launch-lc-hook",
+];
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -64,11 +69,20 @@ impl Hook {
     /// A hook known only by name, with the shortest timeout that a cloud allows.
     pub fn named(name: &str, transition: Transition) -> Self {
         let (timeout, default_result) = (seconds(30), Verdict::Abandon);
-        Hook { name: name.to_owned(), id: String::new(), transition, timeout, default_result, notifies: false }
+        Hook {
+            name: name.to_owned(),
+            id: String::new(),
+            transition,
+            timeout,
+            default_result,
+            notifies: false,
+        }
     }
 
     pub fn is_another_services(&self) -> bool {
-        OTHER_SERVICES.iter().any(|prefix| self.name.to_lowercase().starts_with(prefix))
+        OTHER_SERVICES
+            .iter()
+            .any(|prefix| self.name.to_lowercase().starts_with(prefix))
     }
 }
 
@@ -80,32 +94,66 @@ pub struct HookChoice {
 }
 
 /// `listed` is `None` when the group's hooks could not be read; named hooks are then taken on trust.
-pub fn choose_hooks(listed: Option<&[Hook]>, transition: Transition, setting: &HookSetting) -> HookChoice {
+pub fn choose_hooks(
+    listed: Option<&[Hook]>,
+    transition: Transition,
+    setting: &HookSetting,
+) -> HookChoice {
     let key = transition.setting();
-    let candidates: Vec<&Hook> = listed.into_iter().flatten().filter(|hook| hook.transition == transition).collect();
+    let candidates: Vec<&Hook> = listed
+        .into_iter()
+        .flatten()
+        .filter(|hook| hook.transition == transition)
+        .collect();
     let those = |keep: &dyn Fn(&Hook) -> bool| {
-        candidates.iter().copied().filter(|hook| keep(hook)).cloned().collect::<Vec<_>>()
+        candidates
+            .iter()
+            .copied()
+            .filter(|hook| keep(hook))
+            .cloned()
+            .collect::<Vec<_>>()
     };
     let advice = || {
         let names: Vec<_> = candidates.iter().map(|hook| hook.name.as_str()).collect();
-        let names = if names.is_empty() { "none".into() } else { names.join(", ") };
-        format!("the group has: {names}. To name ours: pm2 set pm2-lifecycle-rs:{key} NAME (or off)")
+        let names = if names.is_empty() {
+            "none".into()
+        } else {
+            names.join(", ")
+        };
+        format!(
+            "the group has: {names}. To name ours: pm2 set pm2-lifecycle-rs:{key} NAME (or off)"
+        )
     };
 
     match setting {
         HookSetting::Off => HookChoice::default(),
-        HookSetting::Named(names) if listed.is_none() => {
-            HookChoice { ours: names.iter().map(|name| Hook::named(name, transition)).collect(), doubt: None }
-        }
+        HookSetting::Named(names) if listed.is_none() => HookChoice {
+            ours: names
+                .iter()
+                .map(|name| Hook::named(name, transition))
+                .collect(),
+            doubt: None,
+        },
         HookSetting::Named(names) => {
             // Letter case is forgiven only where it cannot pick out a second hook.
             let find = |name: &String| {
                 let alike = those(&|hook| hook.name.eq_ignore_ascii_case(name));
-                alike.iter().find(|hook| hook.name == *name || alike.len() == 1).cloned()
+                alike
+                    .iter()
+                    .find(|hook| hook.name == *name || alike.len() == 1)
+                    .cloned()
             };
             let missing = names.iter().find(|name| find(name).is_none());
-            let doubt = missing.map(|name| format!("{key} names {name:?}, which is not such a hook; {}", advice()));
-            HookChoice { ours: names.iter().filter_map(find).collect(), doubt }
+            let doubt = missing.map(|name| {
+                format!(
+                    "{key} names {name:?}, which is not such a hook; {}",
+                    advice()
+                )
+            });
+            HookChoice {
+                ours: names.iter().filter_map(find).collect(),
+                doubt,
+            }
         }
         HookSetting::Auto => {
             let mut ours = those(&|hook| hook.name.to_lowercase().starts_with("pm2"));
@@ -113,8 +161,12 @@ pub fn choose_hooks(listed: Option<&[Hook]>, transition: Transition, setting: &H
             if ours.is_empty() && transition == Transition::Terminate && unclaimed.len() == 1 {
                 ours = unclaimed;
             }
-            let doubt = (ours.is_empty() && !candidates.is_empty())
-                .then(|| format!("{key} is auto and no hook is clearly ours, so none will be completed; {}", advice()));
+            let doubt = (ours.is_empty() && !candidates.is_empty()).then(|| {
+                format!(
+                    "{key} is auto and no hook is clearly ours, so none will be completed; {}",
+                    advice()
+                )
+            });
             HookChoice { ours, doubt }
         }
     }
@@ -126,21 +178,40 @@ mod tests {
     use Transition::*;
 
     fn chosen(names: &[&str], transition: Transition, setting: HookSetting) -> (Vec<String>, bool) {
-        let hook = |name: &&str| Hook { notifies: name.ends_with("sqs"), ..Hook::named(name, transition) };
-        let choice = choose_hooks(Some(&names.iter().map(hook).collect::<Vec<_>>()), transition, &setting);
-        (choice.ours.into_iter().map(|hook| hook.name).collect(), choice.doubt.is_some())
+        let hook = |name: &&str| Hook {
+            notifies: name.ends_with("sqs"),
+            ..Hook::named(name, transition)
+        };
+        let choice = choose_hooks(
+            Some(&names.iter().map(hook).collect::<Vec<_>>()),
+            transition,
+            &setting,
+        );
+        (
+            choice.ours.into_iter().map(|hook| hook.name).collect(),
+            choice.doubt.is_some(),
+        )
     }
 
     #[test]
     fn auto_takes_pm2_hooks_or_the_one_unclaimed_terminate_hook() {
-        assert_eq!(chosen(&["a", "PM2-drain"], Terminate, HookSetting::Auto), (vec!["PM2-drain".into()], false));
+        assert_eq!(
+            chosen(&["a", "PM2-drain"], Terminate, HookSetting::Auto),
+            (vec!["PM2-drain".into()], false)
+        );
         let crowd = ["ecs-managed-draining-termination-hook", "to-sqs", "drain"];
-        assert_eq!(chosen(&crowd, Terminate, HookSetting::Auto), (vec!["drain".into()], false));
+        assert_eq!(
+            chosen(&crowd, Terminate, HookSetting::Auto),
+            (vec!["drain".into()], false)
+        );
     }
 
     #[test]
     fn auto_never_guesses_between_hooks_or_at_launch() {
-        assert_eq!(chosen(&["a", "b"], Terminate, HookSetting::Auto), (vec![], true));
+        assert_eq!(
+            chosen(&["a", "b"], Terminate, HookSetting::Auto),
+            (vec![], true)
+        );
         assert_eq!(chosen(&["boot"], Launch, HookSetting::Auto), (vec![], true));
         assert_eq!(chosen(&[], Launch, HookSetting::Auto), (vec![], false));
     }
@@ -148,6 +219,9 @@ mod tests {
     #[test]
     fn a_named_hook_that_is_missing_is_reported_and_not_replaced() {
         let named = HookSetting::Named(vec!["boot".into(), "gone".into()]);
-        assert_eq!(chosen(&["Boot", "pm2-x"], Launch, named), (vec!["Boot".into()], true));
+        assert_eq!(
+            chosen(&["Boot", "pm2-x"], Launch, named),
+            (vec!["Boot".into()], true)
+        );
     }
 }

@@ -8,7 +8,8 @@ use super::departure::Departure;
 use super::notice::Spot;
 use super::wait::{Readiness, Wait};
 use super::{
-    Answer, Facts, FailureResult, Hook, HookCall, HookSetting, Stage, Target, Transition, Verdict, choose_hooks,
+    Answer, Facts, FailureResult, Hook, HookCall, HookSetting, Stage, Target, Transition, Verdict,
+    choose_hooks,
 };
 use crate::time::Time;
 
@@ -24,8 +25,14 @@ pub enum Phase {
 }
 
 impl Phase {
-    pub const ALL: [Phase; 6] =
-        [Phase::Launching, Phase::InService, Phase::Leaving, Phase::Draining, Phase::Drained, Phase::Standby];
+    pub const ALL: [Phase; 6] = [
+        Phase::Launching,
+        Phase::InService,
+        Phase::Leaving,
+        Phase::Draining,
+        Phase::Drained,
+        Phase::Standby,
+    ];
 
     pub fn is_going(self) -> bool {
         matches!(self, Phase::Leaving | Phase::Draining | Phase::Drained)
@@ -75,7 +82,12 @@ impl Rules {
     }
 
     fn our_hooks(&self, facts: &Facts, transition: Transition) -> Vec<Hook> {
-        choose_hooks(facts.hooks.as_deref(), transition, self.hook_setting(transition)).ours
+        choose_hooks(
+            facts.hooks.as_deref(),
+            transition,
+            self.hook_setting(transition),
+        )
+        .ours
     }
 }
 
@@ -94,7 +106,8 @@ pub struct Drain {
 
 impl Drain {
     pub fn deadline(&self) -> Time {
-        self.cloud_bound.map_or(self.own_bound, |bound| bound.min(self.own_bound))
+        self.cloud_bound
+            .map_or(self.own_bound, |bound| bound.min(self.own_bound))
     }
 }
 
@@ -122,7 +135,10 @@ pub struct Machine {
 impl Machine {
     pub fn step(&mut self, facts: &Facts, rules: &Rules, now: Time) -> Vec<HookCall> {
         self.served |= facts.target() == Some(Target::InService)
-            || matches!(facts.current_stage(), Some(Stage::InService | Stage::Standby | Stage::LaunchWait));
+            || matches!(
+                facts.current_stage(),
+                Some(Stage::InService | Stage::Standby | Stage::LaunchWait)
+            );
         self.spot.follow(&facts.interruption, now);
         self.follow_advice(facts, rules);
         self.departure = Departure::follow(self.departure.take(), facts, self.served, now);
@@ -158,7 +174,9 @@ impl Machine {
 
     /// Why the instance is going, if it is.
     pub fn cause(&self) -> Option<Cause> {
-        self.drain.map(|drain| drain.cause).or(self.departure.as_ref().map(|departure| departure.cause))
+        self.drain
+            .map(|drain| drain.cause)
+            .or(self.departure.as_ref().map(|departure| departure.cause))
     }
 
     pub fn phase(&self, facts: &Facts) -> Phase {
@@ -166,9 +184,16 @@ impl Machine {
             (Some(Drain { finished: true, .. }), _) => Phase::Drained,
             (Some(_), _) => Phase::Draining,
             _ if self.departure.is_some() => Phase::Leaving,
-            (_, Some(Stage::Launching | Stage::LaunchWait | Stage::Warming | Stage::WarmWait | Stage::Warm)) => {
-                Phase::Launching
-            }
+            (
+                _,
+                Some(
+                    Stage::Launching
+                    | Stage::LaunchWait
+                    | Stage::Warming
+                    | Stage::WarmWait
+                    | Stage::Warm,
+                ),
+            ) => Phase::Launching,
             (_, None) if self.wait.is_some() => Phase::Launching,
             (_, Some(Stage::Standby)) => Phase::Standby,
             _ if facts.target() == Some(Target::Standby) => Phase::Standby,
@@ -200,13 +225,23 @@ impl Machine {
     pub fn rebooted(&mut self) {
         let mut spot = self.spot.clone();
         spot.deadline = None;
-        *self =
-            Machine { served: self.served, spot, dismissed_advice: self.dismissed_advice.take(), ..Machine::default() };
+        *self = Machine {
+            served: self.served,
+            spot,
+            dismissed_advice: self.dismissed_advice.take(),
+            ..Machine::default()
+        };
     }
 
     fn follow_advice(&mut self, facts: &Facts, rules: &Rules) {
-        let fresh = facts.rebalance.present().filter(|advice| self.dismissed_advice.as_ref() != Some(advice));
-        self.advice = fresh.cloned().or(self.advice.take()).filter(|_| rules.drain_on_rebalance);
+        let fresh = facts
+            .rebalance
+            .present()
+            .filter(|advice| self.dismissed_advice.as_ref() != Some(advice));
+        self.advice = fresh
+            .cloned()
+            .or(self.advice.take())
+            .filter(|_| rules.drain_on_rebalance);
     }
 
     fn follow_wait(&mut self, facts: &Facts, rules: &Rules, now: Time) {
@@ -215,22 +250,36 @@ impl Machine {
         {
             self.wait = Wait::begin(stage, self.served, now);
         }
-        let Some(wait) = self.wait.as_mut().filter(|wait| wait.transition == Transition::Launch) else { return };
+        let Some(wait) = self
+            .wait
+            .as_mut()
+            .filter(|wait| wait.transition == Transition::Launch)
+        else {
+            return;
+        };
         if facts.apps_ready && self.drain.is_none() && self.departure.is_none() {
             wait.readiness = Readiness::Ready;
-        } else if wait.readiness == Readiness::Awaited && now.since(wait.since) >= rules.ready_timeout {
+        } else if wait.readiness == Readiness::Awaited
+            && now.since(wait.since) >= rules.ready_timeout
+        {
             wait.readiness = Readiness::TimedOut;
         }
 
         // Apps run only in service: once they have proved the instance good, they stop for its time in the pool.
         let proved = wait.stage == Stage::WarmWait && wait.readiness == Readiness::Ready;
-        if proved && self.departure.is_none() && !rules.our_hooks(facts, Transition::Launch).is_empty() {
+        if proved
+            && self.departure.is_none()
+            && !rules.our_hooks(facts, Transition::Launch).is_empty()
+        {
             self.departure = Some(Departure::into_warm_pool(now));
         }
     }
 
     fn plan_drain(&mut self, facts: &Facts, rules: &Rules, now: Time) {
-        let departure = self.departure.as_ref().filter(|departure| departure.must_drain);
+        let departure = self
+            .departure
+            .as_ref()
+            .filter(|departure| departure.must_drain);
         let cause = (self.spot.deadline.map(|_| Cause::Spot))
             .or(departure.map(|departure| departure.cause))
             .or(self.advice.as_ref().map(|_| Cause::Rebalance))
@@ -241,8 +290,10 @@ impl Machine {
         };
 
         // A drill told the cloud nothing, so a real cause starts over.
-        let mut drain =
-            self.drain.filter(|drain| drain.cause != Cause::Drill || cause == Cause::Drill).unwrap_or(Drain {
+        let mut drain = self
+            .drain
+            .filter(|drain| drain.cause != Cause::Drill || cause == Cause::Drill)
+            .unwrap_or(Drain {
                 started: now,
                 cause,
                 finished: false,
@@ -252,14 +303,21 @@ impl Machine {
         drain.cause = cause;
 
         // A hook's expiry is an estimate on the early side, so it never takes the apps' own time to stop.
-        let hook_expires = self.hook_expiry(facts, rules).map(|expires| expires.max(now + facts.stop_budget));
-        let bounds =
-            [drain.cloud_bound, self.spot.deadline, departure.and_then(|departure| departure.deadline), hook_expires];
+        let hook_expires = self
+            .hook_expiry(facts, rules)
+            .map(|expires| expires.max(now + facts.stop_budget));
+        let bounds = [
+            drain.cloud_bound,
+            self.spot.deadline,
+            departure.and_then(|departure| departure.deadline),
+            hook_expires,
+        ];
         drain.cloud_bound = bounds.into_iter().flatten().min();
 
         // Just after a restart the hooks have not been read again.
         let held = self.wait.as_ref().is_some_and(|wait| {
-            !rules.our_hooks(facts, wait.transition).is_empty() || facts.hooks.is_none() && wait.has_our_hook()
+            !rules.our_hooks(facts, wait.transition).is_empty()
+                || facts.hooks.is_none() && wait.has_our_hook()
         });
         let usual = drain.started + rules.drain_timeout;
         let enough = now + facts.stop_budget;
@@ -274,25 +332,38 @@ impl Machine {
 
     /// When a terminate wait ends whatever we do.
     fn hook_expiry(&self, facts: &Facts, rules: &Rules) -> Option<Time> {
-        let wait = self.wait.as_ref().filter(|wait| wait.transition == Transition::Terminate)?;
+        let wait = self
+            .wait
+            .as_ref()
+            .filter(|wait| wait.transition == Transition::Terminate)?;
         if !rules.our_hooks(facts, wait.transition).is_empty() {
             return wait.expires();
         }
-        let others = facts.hooks.iter().flatten().filter(|hook| hook.transition == wait.transition);
+        let others = facts
+            .hooks
+            .iter()
+            .flatten()
+            .filter(|hook| hook.transition == wait.transition);
         others.map(|hook| wait.since + hook.timeout).min()
     }
 
     fn hook_calls(&mut self, facts: &Facts, rules: &Rules, now: Time) -> Vec<HookCall> {
         // A stored wait may be over: the API has to confirm it first.
-        let Some(wait) = self.wait.as_mut().filter(|_| facts.stage.is_some()) else { return Vec::new() };
+        let Some(wait) = self.wait.as_mut().filter(|_| facts.stage.is_some()) else {
+            return Vec::new();
+        };
         let drained = self.drain.is_some_and(|drain| drain.finished);
-        let needed_until = self.drain.map_or(wait.since + rules.ready_timeout, |drain| drain.deadline());
+        let needed_until = self
+            .drain
+            .map_or(wait.since + rules.ready_timeout, |drain| drain.deadline());
         let mut calls = Vec::new();
         for hook in rules.our_hooks(facts, wait.transition) {
             let verdict = match (wait.transition, wait.readiness, rules.failure_result) {
                 (Transition::Terminate, ..) => drained.then_some(Verdict::Continue),
                 (_, Readiness::Awaited, _) => None,
-                (_, Readiness::Ready, _) => (drained || wait.stage != Stage::WarmWait).then_some(Verdict::Continue),
+                (_, Readiness::Ready, _) => {
+                    (drained || wait.stage != Stage::WarmWait).then_some(Verdict::Continue)
+                }
                 (_, Readiness::TimedOut, FailureResult::HookDefault) => Some(hook.default_result),
                 (_, Readiness::TimedOut, FailureResult::Send(verdict)) => Some(verdict),
                 (_, Readiness::TimedOut, FailureResult::Withhold) => continue,

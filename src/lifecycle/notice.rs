@@ -28,16 +28,29 @@ pub struct Spot {
 
 impl Spot {
     pub fn follow(&mut self, seen: &Seen<Interruption>, now: Time) {
-        let notice = seen.present().filter(|notice| self.outlived.as_ref() != Some(&notice.at_text));
+        let notice = seen
+            .present()
+            .filter(|notice| self.outlived.as_ref() != Some(&notice.at_text));
         if let Some(notice) = notice.filter(|notice| !is_stale(notice, now)) {
             self.seen.clone_from(&notice.at_text);
             if self.deadline.is_none() {
-                self.deadline = Some(notice.at.clamp(now + SHORTEST_WARNING, now + notice.longest_warning));
+                self.deadline = Some(
+                    notice
+                        .at
+                        .clamp(now + SHORTEST_WARNING, now + notice.longest_warning),
+                );
                 self.hibernates = notice.action == "hibernate";
             }
         }
-        let patience = if *seen == Seen::Absent { Duration::ZERO } else { STALE_AFTER };
-        if self.deadline.is_some_and(|deadline| now > deadline + patience) {
+        let patience = if *seen == Seen::Absent {
+            Duration::ZERO
+        } else {
+            STALE_AFTER
+        };
+        if self
+            .deadline
+            .is_some_and(|deadline| now > deadline + patience)
+        {
             self.deadline = None;
             self.outlived = Some(self.seen.clone());
         }

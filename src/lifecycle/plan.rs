@@ -25,7 +25,12 @@ pub struct Needs {
 impl Needs {
     pub fn total(&self) -> Duration {
         let commands = u32::from(self.before_command) + u32::from(self.after_command);
-        self.tiers.iter().map(|tier| *tier + TIER_SLACK).sum::<Duration>() + COMMAND_RESERVE * commands + MARGIN
+        self.tiers
+            .iter()
+            .map(|tier| *tier + TIER_SLACK)
+            .sum::<Duration>()
+            + COMMAND_RESERVE * commands
+            + MARGIN
     }
 }
 
@@ -46,7 +51,8 @@ impl Plan {
     pub fn new(started: Time, deadline: Time, needs: &Needs) -> Self {
         let span = deadline.since(started);
         let after_command_end = deadline - MARGIN.min(span / 4);
-        let factor = after_command_end.since(started).as_secs_f64() / (needs.total() - MARGIN).as_secs_f64().max(0.001);
+        let factor = after_command_end.since(started).as_secs_f64()
+            / (needs.total() - MARGIN).as_secs_f64().max(0.001);
         let share = |need: Duration| need.mul_f64(factor.min(1.0));
         let command = |is_set: bool| share(COMMAND_RESERVE * u32::from(is_set));
 
@@ -59,7 +65,14 @@ impl Plan {
         }
         let work_end = before_command_end - command(needs.before_command);
         let settle_end = work_end - LAST_REQUESTS.min(work_end.since(started) / 4);
-        Plan { settle_end, work_end, before_command_end, tier_ends, kill_at, after_command_end }
+        Plan {
+            settle_end,
+            work_end,
+            before_command_end,
+            tier_ends,
+            kill_at,
+            after_command_end,
+        }
     }
 }
 
@@ -101,21 +114,46 @@ mod tests {
 
     #[test]
     fn waits_shrink_so_that_the_apps_keep_their_time() {
-        let needs = Needs { tiers: vec![seconds(60), seconds(10)], ..Needs::default() };
+        let needs = Needs {
+            tiers: vec![seconds(60), seconds(10)],
+            ..Needs::default()
+        };
         let plan = Plan::new(Time(0), Time(120_000), &needs);
-        assert_eq!((plan.work_end, plan.tier_ends), (Time(47_000), vec![Time(107_500), Time(118_000)]));
+        assert_eq!(
+            (plan.work_end, plan.tier_ends),
+            (Time(47_000), vec![Time(107_500), Time(118_000)])
+        );
     }
 
     #[test]
     fn steps_stay_in_order_and_inside_the_deadline() {
         let mut random = fastrand::Rng::with_seed(3);
         for _ in 0..2000 {
-            let tiers = (0..random.usize(..4)).map(|_| millis(random.u64(..200_000))).collect();
-            let needs = Needs { tiers, before_command: random.bool(), after_command: random.bool() };
+            let tiers = (0..random.usize(..4))
+                .map(|_| millis(random.u64(..200_000)))
+                .collect();
+            let needs = Needs {
+                tiers,
+                before_command: random.bool(),
+                after_command: random.bool(),
+            };
             let deadline = Time(random.i64(0..400_000));
             let plan = Plan::new(Time(0), deadline, &needs);
-            let head = vec![Time(0), plan.settle_end, plan.work_end, plan.before_command_end];
-            assert!([head, plan.tier_ends, vec![plan.kill_at, plan.after_command_end, deadline]].concat().is_sorted());
+            let head = vec![
+                Time(0),
+                plan.settle_end,
+                plan.work_end,
+                plan.before_command_end,
+            ];
+            assert!(
+                [
+                    head,
+                    plan.tier_ends,
+                    vec![plan.kill_at, plan.after_command_end, deadline]
+                ]
+                .concat()
+                .is_sorted()
+            );
         }
     }
 }

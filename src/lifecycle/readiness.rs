@@ -15,7 +15,10 @@ pub enum Health {
     /// Its workers are alive, and its `ready_url` has answered this many times in a row.
     Probed { answers: u32, failure: String },
     /// Its workers are alive, and it has no `ready_url`.
-    Unprobed { youngest: Duration, warmup: Duration },
+    Unprobed {
+        youngest: Duration,
+        warmup: Duration,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -26,30 +29,55 @@ pub struct AppHealth {
 
 /// `None` when the instance is ready.
 pub fn unready_reason(apps: &[AppHealth], required: &[String]) -> Option<String> {
-    if let Some(missing) = required.iter().find(|name| apps.iter().all(|app| app.name != **name)) {
+    if let Some(missing) = required
+        .iter()
+        .find(|name| apps.iter().all(|app| app.name != **name))
+    {
         return Some(format!("the required app {missing:?} does not exist"));
     }
     if apps.iter().all(|app| matches!(app.health, Health::Stopped)) {
         return Some("no app is running".into());
     }
-    apps.iter().find_map(|AppHealth { name, health }| match health {
-        Health::Down(how) => Some(format!("{name:?} {how}")),
-        Health::Probed { answers: 0, failure } => Some(format!("the ready_url of {name:?} failed: {failure}")),
-        Health::Probed { answers, .. } if *answers < ANSWERS_NEEDED => Some(format!("{name:?} has answered only once")),
-        Health::Unprobed { youngest, warmup } if youngest < warmup => {
-            Some(format!("{name:?} has no ready_url and has not yet run for {}", spoken(*warmup)))
-        }
-        _ => None,
-    })
+    apps.iter()
+        .find_map(|AppHealth { name, health }| match health {
+            Health::Down(how) => Some(format!("{name:?} {how}")),
+            Health::Probed {
+                answers: 0,
+                failure,
+            } => Some(format!("the ready_url of {name:?} failed: {failure}")),
+            Health::Probed { answers, .. } if *answers < ANSWERS_NEEDED => {
+                Some(format!("{name:?} has answered only once"))
+            }
+            Health::Unprobed { youngest, warmup } if youngest < warmup => Some(format!(
+                "{name:?} has no ready_url and has not yet run for {}",
+                spoken(*warmup)
+            )),
+            _ => None,
+        })
 }
 
 #[test]
 fn readiness_needs_a_running_app_the_required_ones_and_two_answers() {
-    let app = |health| AppHealth { name: "web".into(), health };
-    let probed = |answers| app(Health::Probed { answers, failure: String::new() });
-    assert_eq!(unready_reason(&[probed(2), app(Health::Stopped)], &["web".into()]), None);
+    let app = |health| AppHealth {
+        name: "web".into(),
+        health,
+    };
+    let probed = |answers| {
+        app(Health::Probed {
+            answers,
+            failure: String::new(),
+        })
+    };
+    assert_eq!(
+        unready_reason(&[probed(2), app(Health::Stopped)], &["web".into()]),
+        None
+    );
     assert!(unready_reason(&[probed(1)], &[]).is_some());
     assert!(unready_reason(&[app(Health::Stopped)], &[]).is_some());
     assert!(unready_reason(&[probed(2), app(Health::Down("crashed"))], &[]).is_some());
-    assert!(unready_reason(&[probed(2)], &["api".into()]).unwrap().contains("api"));
+    assert!(
+        unready_reason(&[probed(2)], &["api".into()])
+            .unwrap()
+            .contains("api")
+    );
 }

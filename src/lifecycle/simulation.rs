@@ -33,9 +33,15 @@ struct Life {
 fn hooks() -> Vec<Hook> {
     vec![
         Hook::named("pm2-in", Transition::Launch),
-        Hook::named("CodeDeploy-managed-automatic-launch-deployment-hook-a", Transition::Launch),
+        Hook::named(
+            "CodeDeploy-managed-automatic-launch-deployment-hook-a",
+            Transition::Launch,
+        ),
         Hook::named("ours", Transition::Terminate),
-        Hook::named("ecs-managed-draining-termination-hook", Transition::Terminate),
+        Hook::named(
+            "ecs-managed-draining-termination-hook",
+            Transition::Terminate,
+        ),
     ]
 }
 
@@ -72,7 +78,8 @@ impl Life {
     fn disturb(&mut self) {
         match (self.stage, self.random.u8(..40)) {
             (Stage::InService, 0..=2) => {
-                (self.stage, self.target, self.departed) = (Stage::Leaving, Target::Terminated, true)
+                (self.stage, self.target, self.departed) =
+                    (Stage::Leaving, Target::Terminated, true)
             }
             (Stage::InService, 3..=4) if self.served => {
                 (self.stage, self.target, self.departed) = (Stage::Warming, Target::WarmPool, true)
@@ -80,8 +87,12 @@ impl Life {
             (Stage::InService, 5) => (self.stage, self.target) = (Stage::Standby, Target::Standby),
             (Stage::Leaving, 0..=12) => self.stage = Stage::LeaveWait,
             (Stage::Warming, 0..=12) => self.stage = Stage::WarmWait,
-            (Stage::Warm, 0..=12) => (self.stage, self.target) = (Stage::LaunchWait, Target::InService),
-            (Stage::Leaving | Stage::LeaveWait | Stage::Left | Stage::Standby, 13..=14) => self.return_to_service(),
+            (Stage::Warm, 0..=12) => {
+                (self.stage, self.target) = (Stage::LaunchWait, Target::InService)
+            }
+            (Stage::Leaving | Stage::LeaveWait | Stage::Left | Stage::Standby, 13..=14) => {
+                self.return_to_service()
+            }
             (_, 15) if self.notice.is_none() && self.now > self.notice_counts_until => {
                 self.notice = Some(notice(self.now + seconds(30)));
             }
@@ -112,7 +123,8 @@ impl Life {
     }
 
     fn restart(&mut self) {
-        self.machine = serde_json::from_str(&serde_json::to_string(&self.machine).unwrap()).unwrap();
+        self.machine =
+            serde_json::from_str(&serde_json::to_string(&self.machine).unwrap()).unwrap();
         self.facts = Facts::default();
     }
 
@@ -127,7 +139,10 @@ impl Life {
         if self.facts.api_answers {
             self.facts.stage = Some(Reading::after(self.facts.stage, self.stage, self.now));
             self.facts.hooks.get_or_insert_with(hooks);
-            self.served |= matches!(self.stage, Stage::LaunchWait | Stage::InService | Stage::Standby);
+            self.served |= matches!(
+                self.stage,
+                Stage::LaunchWait | Stage::InService | Stage::Standby
+            );
         }
         self.served |= self.facts.target() == Some(Target::InService);
         self.facts.apps_ready = self.ready && self.work.is_none();
@@ -144,11 +159,19 @@ impl Life {
         let calls = self.machine.step(&self.facts, &rules(), self.now);
 
         if let Some(drain) = self.machine.drain() {
-            assert!(self.asked || self.departed || self.now <= self.notice_counts_until, "drains without a cause");
+            assert!(
+                self.asked || self.departed || self.now <= self.notice_counts_until,
+                "drains without a cause"
+            );
             let balancer_still_sends = self.facts.current_stage() == Some(Stage::Leaving);
-            assert!(was_draining || drain.cause != Cause::ScaleIn || !balancer_still_sends, "drains too early");
+            assert!(
+                was_draining || drain.cause != Cause::ScaleIn || !balancer_still_sends,
+                "drains too early"
+            );
         }
-        if self.facts.api_answers && self.target == Target::InService && self.facts.target() == Some(Target::InService)
+        if self.facts.api_answers
+            && self.target == Target::InService
+            && self.facts.target() == Some(Target::InService)
         {
             self.departed = false;
         }
@@ -161,7 +184,9 @@ impl Life {
 
     fn drive_drain(&mut self) {
         self.work = self.machine.drain().map(|drain| match self.work {
-            Some((started, ticks)) if started == drain.started => (started, ticks.saturating_sub(1)),
+            Some((started, ticks)) if started == drain.started => {
+                (started, ticks.saturating_sub(1))
+            }
             _ => (drain.started, self.random.u32(..4)),
         });
         if let Some((started, 0)) = self.work {
@@ -170,25 +195,45 @@ impl Life {
     }
 
     fn answer(&mut self, call: &HookCall, fault_percent: u8) -> Answer {
-        assert!(["pm2-in", "ours"].contains(&call.hook.name.as_str()), "touches a foreign hook");
-        let Request::Complete(verdict) = call.request else { return Answer::Held(Hold::Extendable) };
+        assert!(
+            ["pm2-in", "ours"].contains(&call.hook.name.as_str()),
+            "touches a foreign hook"
+        );
+        let Request::Complete(verdict) = call.request else {
+            return Answer::Held(Hold::Extendable);
+        };
         assert_eq!(verdict, Verdict::Continue);
         match call.hook.transition {
-            Transition::Terminate => assert!(matches!(self.work, Some((_, 0))), "completes before the drain ends"),
+            Transition::Terminate => assert!(
+                matches!(self.work, Some((_, 0))),
+                "completes before the drain ends"
+            ),
             Transition::Launch => assert!(self.ready, "completes before the apps are ready"),
         }
         if self.chance(fault_percent) {
-            return if self.random.bool() { Answer::NoAction } else { Answer::Failed };
+            return if self.random.bool() {
+                Answer::NoAction
+            } else {
+                Answer::Failed
+            };
         }
         self.stage = match (self.stage, call.hook.transition) {
             (Stage::LaunchWait, Transition::Launch) => Stage::InService,
             (Stage::LeaveWait, Transition::Terminate) => Stage::Left,
-            (Stage::WarmWait, transition) if self.served == (transition == Transition::Terminate) => Stage::Warm,
+            (Stage::WarmWait, transition)
+                if self.served == (transition == Transition::Terminate) =>
+            {
+                Stage::Warm
+            }
             _ => return Answer::NoAction,
         };
         self.completions += 1;
         // The reply itself may be lost.
-        if self.chance(fault_percent) { Answer::Failed } else { Answer::Completed }
+        if self.chance(fault_percent) {
+            Answer::Failed
+        } else {
+            Answer::Completed
+        }
     }
 
     fn calm(&mut self, ticks: u32) {
@@ -209,15 +254,25 @@ fn no_life_drains_without_cause_completes_wrongly_or_stays_drained() {
         }
         life.calm(18);
         assert!(
-            !matches!(life.stage, Stage::LaunchWait | Stage::LeaveWait | Stage::WarmWait),
+            !matches!(
+                life.stage,
+                Stage::LaunchWait | Stage::LeaveWait | Stage::WarmWait
+            ),
             "seed {seed} hangs in {:?}: {:?}",
             life.stage,
             life.machine
         );
         life.return_to_service();
         life.calm(2);
-        assert_eq!(life.machine.phase(&life.facts), Phase::InService, "seed {seed}");
+        assert_eq!(
+            life.machine.phase(&life.facts),
+            Phase::InService,
+            "seed {seed}"
+        );
         completions += life.completions;
     }
-    assert!(completions as u64 > LIVES * 3 / 2, "the lives are too tame: {completions} completions");
+    assert!(
+        completions as u64 > LIVES * 3 / 2,
+        "the lives are too tame: {completions} completions"
+    );
 }

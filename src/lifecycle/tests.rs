@@ -15,7 +15,12 @@ pub fn rules() -> Rules {
 }
 
 pub fn notice(at: Time) -> Interruption {
-    Interruption { action: "terminate".into(), at, at_text: at.to_string(), longest_warning: seconds(120) }
+    Interruption {
+        action: "terminate".into(),
+        at,
+        at_text: at.to_string(),
+        longest_warning: seconds(120),
+    }
 }
 
 struct Story {
@@ -26,10 +31,24 @@ struct Story {
 
 impl Story {
     fn in_service() -> Self {
-        let hooks = vec![Hook::named("pm2-in", Transition::Launch), Hook::named("pm2-out", Transition::Terminate)];
-        let facts = Facts { hooks: Some(hooks), stop_budget: seconds(10), ..Facts::default() };
-        let mut story = Story { machine: Machine::default(), facts, now: Time(1_000_000) };
-        story.target(Target::InService).stage(Stage::InService).after(1);
+        let hooks = vec![
+            Hook::named("pm2-in", Transition::Launch),
+            Hook::named("pm2-out", Transition::Terminate),
+        ];
+        let facts = Facts {
+            hooks: Some(hooks),
+            stop_budget: seconds(10),
+            ..Facts::default()
+        };
+        let mut story = Story {
+            machine: Machine::default(),
+            facts,
+            now: Time(1_000_000),
+        };
+        story
+            .target(Target::InService)
+            .stage(Stage::InService)
+            .after(1);
         story
     }
 
@@ -56,30 +75,57 @@ impl Story {
 
     /// The machine is read back, and nothing has been seen yet.
     fn restart(&mut self) -> &mut Self {
-        self.machine = serde_json::from_str(&serde_json::to_string(&self.machine).unwrap()).unwrap();
-        let Facts { stop_budget, tasks_end, .. } = self.facts;
-        self.facts = Facts { stop_budget, tasks_end, awaits_api: true, ..Facts::default() };
+        self.machine =
+            serde_json::from_str(&serde_json::to_string(&self.machine).unwrap()).unwrap();
+        let Facts {
+            stop_budget,
+            tasks_end,
+            ..
+        } = self.facts;
+        self.facts = Facts {
+            stop_budget,
+            tasks_end,
+            awaits_api: true,
+            ..Facts::default()
+        };
         self
     }
 
     fn time_left(&self) -> u64 {
-        self.machine.drain().unwrap().deadline().since(self.now).as_secs()
+        self.machine
+            .drain()
+            .unwrap()
+            .deadline()
+            .since(self.now)
+            .as_secs()
     }
 }
 
 #[test]
 fn apps_serve_until_the_wait_state() {
     let mut story = Story::in_service();
-    assert_eq!(story.target(Target::Terminated).stage(Stage::Leaving).phase_after(0), Phase::Leaving);
+    assert_eq!(
+        story
+            .target(Target::Terminated)
+            .stage(Stage::Leaving)
+            .phase_after(0),
+        Phase::Leaving
+    );
     assert_eq!(story.phase_after(1000), Phase::Leaving);
-    assert_eq!(story.stage(Stage::LeaveWait).phase_after(0), Phase::Draining);
+    assert_eq!(
+        story.stage(Stage::LeaveWait).phase_after(0),
+        Phase::Draining
+    );
 }
 
 #[test]
 fn without_the_api_the_drain_ends_with_the_deregistration_delay() {
     let mut story = Story::in_service();
     story.facts.api_answers = false;
-    assert_eq!(story.target(Target::Terminated).phase_after(0), Phase::Leaving);
+    assert_eq!(
+        story.target(Target::Terminated).phase_after(0),
+        Phase::Leaving
+    );
     assert_eq!(story.phase_after(289), Phase::Leaving);
     assert_eq!(story.phase_after(1), Phase::Draining);
 }
@@ -89,8 +135,14 @@ fn one_stale_answer_does_not_undo_a_drain_but_two_do() {
     let mut story = Story::in_service();
     story.facts.target = None;
     story.stage(Stage::LeaveWait).after(0);
-    assert_eq!(story.stage(Stage::InService).phase_after(2), Phase::Draining);
-    assert_eq!(story.stage(Stage::InService).phase_after(2), Phase::InService);
+    assert_eq!(
+        story.stage(Stage::InService).phase_after(2),
+        Phase::Draining
+    );
+    assert_eq!(
+        story.stage(Stage::InService).phase_after(2),
+        Phase::InService
+    );
 }
 
 #[test]
@@ -140,15 +192,24 @@ fn refused_completions_are_retried_but_not_for_ever() {
 #[test]
 fn a_launch_that_times_out_gets_the_hooks_own_default() {
     let mut story = Story::in_service();
-    assert!(matches!(story.stage(Stage::LaunchWait).after(0)[0].request, Request::Heartbeat(_)));
-    assert_eq!(story.after(900)[0].request, Request::Complete(Verdict::Abandon));
+    assert!(matches!(
+        story.stage(Stage::LaunchWait).after(0)[0].request,
+        Request::Heartbeat(_)
+    ));
+    assert_eq!(
+        story.after(900)[0].request,
+        Request::Complete(Verdict::Abandon)
+    );
 }
 
 #[test]
 fn a_restart_keeps_the_time_that_a_task_has_won() {
     let mut story = Story::in_service();
     story.facts.tasks_end = Some(story.now + seconds(3600));
-    story.target(Target::Terminated).stage(Stage::LeaveWait).after(0);
+    story
+        .target(Target::Terminated)
+        .stage(Stage::LeaveWait)
+        .after(0);
     story.restart().after(600);
     assert_eq!(story.time_left(), 3010);
 }
@@ -156,7 +217,10 @@ fn a_restart_keeps_the_time_that_a_task_has_won() {
 #[test]
 fn a_restart_late_in_leaving_waits_for_the_api_before_it_drains() {
     let mut story = Story::in_service();
-    story.target(Target::Terminated).stage(Stage::Leaving).after(0);
+    story
+        .target(Target::Terminated)
+        .stage(Stage::Leaving)
+        .after(0);
     assert_eq!(story.restart().phase_after(400), Phase::Leaving);
     story.facts.awaits_api = false;
     assert_eq!(story.phase_after(1), Phase::Draining);
@@ -172,14 +236,23 @@ fn heartbeats_that_keep_failing_bring_the_deadline_forward_to_the_hooks_own() {
         story.after(0);
         story.time_left()
     };
-    assert_eq!([time_left_after_a_failure(0), time_left_after_a_failure(5)], [300, 25]);
+    assert_eq!(
+        [time_left_after_a_failure(0), time_left_after_a_failure(5)],
+        [300, 25]
+    );
 }
 
 #[test]
 fn one_failed_poll_does_not_start_a_drain_that_a_hook_will_hold() {
     let mut story = Story::in_service();
-    story.facts.balancing = Some(Balancing { delay: Some(seconds(0)), ..Balancing::default() });
+    story.facts.balancing = Some(Balancing {
+        delay: Some(seconds(0)),
+        ..Balancing::default()
+    });
     story.stage(Stage::Leaving).after(0);
     story.facts.api_answers = false;
-    assert_eq!([story.phase_after(10), story.phase_after(10)], [Phase::Leaving, Phase::Draining]);
+    assert_eq!(
+        [story.phase_after(10), story.phase_after(10)],
+        [Phase::Leaving, Phase::Draining]
+    );
 }

@@ -91,7 +91,13 @@ impl Wait {
             Stage::WarmWait | Stage::LeaveWait => Transition::Terminate,
             _ => return None,
         };
-        Some(Wait { stage, transition, since: now, readiness: Readiness::Awaited, hooks: BTreeMap::new() })
+        Some(Wait {
+            stage,
+            transition,
+            since: now,
+            readiness: Readiness::Awaited,
+            hooks: BTreeMap::new(),
+        })
     }
 
     pub fn has_our_hook(&self) -> bool {
@@ -99,7 +105,10 @@ impl Wait {
     }
 
     pub fn expires(&self) -> Option<Time> {
-        self.hooks.values().filter_map(|progress| progress.expires).min()
+        self.hooks
+            .values()
+            .filter_map(|progress| progress.expires)
+            .min()
     }
 
     /// The call that is due for one hook: its completion once there is a `verdict`, and heartbeats until that works.
@@ -126,18 +135,32 @@ impl Wait {
             }
             _ => return None,
         };
-        Some(HookCall { hook: hook.clone(), request, wait: self.since })
+        Some(HookCall {
+            hook: hook.clone(),
+            request,
+            wait: self.since,
+        })
     }
 
     pub fn answered(&mut self, call: &HookCall, answer: Answer, now: Time) {
-        let Some(progress) = self.hooks.get_mut(&call.hook.name).filter(|_| call.wait == self.since) else { return };
+        let Some(progress) = self
+            .hooks
+            .get_mut(&call.hook.name)
+            .filter(|_| call.wait == self.since)
+        else {
+            return;
+        };
         let beat = (call.hook.timeout / 3).min(LONGEST_BEAT);
         match (call.request, answer) {
             (_, Answer::Completed) => progress.done = true,
             (_, Answer::Held(hold)) => {
                 (progress.held_at, progress.failing_since) = (Some(now), None);
                 progress.next_beat = now + beat;
-                progress.expires = if let Hold::Until(time) = hold { Some(time) } else { None };
+                progress.expires = if let Hold::Until(time) = hold {
+                    Some(time)
+                } else {
+                    None
+                };
             }
             (_, Answer::Later(pause)) => progress.next_completion = now + pause,
             (Request::Heartbeat(_), Answer::Denied) => {
@@ -147,16 +170,19 @@ impl Wait {
             (Request::Heartbeat(_), _) => {
                 // A deadline never moves back, so a passing fault must not set one.
                 if answer == Answer::Failed
-                    && now.since(*progress.failing_since.get_or_insert(now)) >= call.hook.timeout / 6
+                    && now.since(*progress.failing_since.get_or_insert(now))
+                        >= call.hook.timeout / 6
                 {
-                    progress.expires = Some(progress.held_at.unwrap_or(self.since) + call.hook.timeout);
+                    progress.expires =
+                        Some(progress.held_at.unwrap_or(self.since) + call.hook.timeout);
                 }
                 progress.next_beat = now + (beat / 3).min(seconds(5));
             }
             (Request::Complete(_), _) => {
                 progress.refusals += u32::from(answer == Answer::NoAction);
                 progress.done = progress.refusals >= MOST_REFUSALS;
-                progress.next_completion = now + (millis(500) * (1 << progress.failures.min(6))).min(LONGEST_RETRY);
+                progress.next_completion =
+                    now + (millis(500) * (1 << progress.failures.min(6))).min(LONGEST_RETRY);
                 progress.failures += 1;
             }
         }

@@ -48,10 +48,15 @@ impl Pm2 {
     /// Must run inside a `LocalSet`.
     pub async fn connect(home: &Home) -> Result<Self, Pm2Error> {
         let path = home.daemon_socket();
-        let stream = UnixStream::connect(&path)
-            .await
-            .map_err(|error| Pm2Error { attempt: "be reached", cause: format!("{}: {error}", path.display()) })?;
-        let daemon_pid = stream.peer_cred().ok().and_then(|peer| peer.pid()).unwrap_or_default() as u32;
+        let stream = UnixStream::connect(&path).await.map_err(|error| Pm2Error {
+            attempt: "be reached",
+            cause: format!("{}: {error}", path.display()),
+        })?;
+        let daemon_pid = stream
+            .peer_cred()
+            .ok()
+            .and_then(|peer| peer.pid())
+            .unwrap_or_default() as u32;
         let (reader, mut writer) = stream.into_split();
         let (outgoing, mut queue) = mpsc::unbounded_channel::<Vec<u8>>();
         let waiting = Waiting::default();
@@ -77,7 +82,12 @@ impl Pm2 {
             tokio::select! { () = send => {}, () = receive => {} }
             replies.borrow_mut().clear();
         });
-        Ok(Pm2 { outgoing, waiting, calls: Cell::new(0), daemon_pid })
+        Ok(Pm2 {
+            outgoing,
+            waiting,
+            calls: Cell::new(0),
+            daemon_pid,
+        })
     }
 
     /// Ends when the daemon has gone.
@@ -87,33 +97,63 @@ impl Pm2 {
 
     /// Apps and modules, each with its workers.
     pub async fn list(&self) -> Result<Vec<App>, Pm2Error> {
-        self.call("list its processes", "getMonitorData", json!({}), LIST_TIMEOUT, listing::apps).await
+        self.call(
+            "list its processes",
+            "getMonitorData",
+            json!({}),
+            LIST_TIMEOUT,
+            listing::apps,
+        )
+        .await
     }
 
     /// Kept apart from [`Self::list`], so that secrets are read only when a task needs them.
     pub async fn launch_of(&self, app: &str) -> Result<Option<Launch>, Pm2Error> {
-        self.call("list its processes", "getMonitorData", json!({}), LIST_TIMEOUT, |json| listing::launch(json, app))
-            .await
+        self.call(
+            "list its processes",
+            "getMonitorData",
+            json!({}),
+            LIST_TIMEOUT,
+            |json| listing::launch(json, app),
+        )
+        .await
     }
 
     pub async fn duplicate(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("add a worker", "duplicateProcessId", id, patience).await
+        self.change("add a worker", "duplicateProcessId", id, patience)
+            .await
     }
 
     pub async fn delete(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("remove a worker", "deleteProcessId", id, patience).await
+        self.change("remove a worker", "deleteProcessId", id, patience)
+            .await
     }
 
     pub async fn stop(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("stop a worker", "stopProcessId", id, patience).await
+        self.change("stop a worker", "stopProcessId", id, patience)
+            .await
     }
 
     pub async fn start(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("start a worker", "startProcessId", id, patience).await
+        self.change("start a worker", "startProcessId", id, patience)
+            .await
     }
 
-    async fn change(&self, attempt: &'static str, method: &str, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.call(attempt, method, id.into(), patience + CHANGE_TIMEOUT, |_| Ok(())).await
+    async fn change(
+        &self,
+        attempt: &'static str,
+        method: &str,
+        id: u64,
+        patience: Duration,
+    ) -> Result<(), Pm2Error> {
+        self.call(
+            attempt,
+            method,
+            id.into(),
+            patience + CHANGE_TIMEOUT,
+            |_| Ok(()),
+        )
+        .await
     }
 
     /// Sends exactly one argument: the daemon appends its callback unchecked, and restarts itself on an exception.
@@ -127,10 +167,19 @@ impl Pm2 {
     ) -> Result<T, Pm2Error> {
         let failed = |cause: String| Pm2Error { attempt, cause };
         let id = format!("s:{}", self.calls.replace(self.calls.get() + 1)).into_bytes();
-        let request = format!("j:{}", json!({ "type": "call", "method": method, "args": [argument] }));
+        let request = format!(
+            "j:{}",
+            json!({ "type": "call", "method": method, "args": [argument] })
+        );
         let (caller, reply) = oneshot::channel();
-        if self.outgoing.send(frame::encode(&[request.as_bytes(), &id])).is_ok() {
-            self.waiting.borrow_mut().retain(|_, caller| !caller.is_closed());
+        if self
+            .outgoing
+            .send(frame::encode(&[request.as_bytes(), &id]))
+            .is_ok()
+        {
+            self.waiting
+                .borrow_mut()
+                .retain(|_, caller| !caller.is_closed());
             self.waiting.borrow_mut().insert(id, caller);
         } else {
             drop(caller);
@@ -141,11 +190,16 @@ impl Pm2 {
             .map_err(|_| failed("the daemon has gone".into()))?;
 
         // A parser's own message could quote an app's environment.
-        let unreadable = |error: serde_json::Error| failed(format!("unreadable reply at column {}", error.column()));
-        let reply: Reply = serde_json::from_slice(body.get(2..).unwrap_or_default()).map_err(unreadable)?;
+        let unreadable = |error: serde_json::Error| {
+            failed(format!("unreadable reply at column {}", error.column()))
+        };
+        let reply: Reply =
+            serde_json::from_slice(body.get(2..).unwrap_or_default()).map_err(unreadable)?;
         match reply.error {
             Some(error) => Err(failed(excerpt(error.as_str().unwrap_or("refused"), 200))),
-            None => read(reply.args.first().map_or("null", |result| result.get())).map_err(unreadable),
+            None => {
+                read(reply.args.first().map_or("null", |result| result.get())).map_err(unreadable)
+            }
         }
     }
 }

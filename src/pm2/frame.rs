@@ -63,7 +63,9 @@ mod tests {
             }
             bytes.truncate(random.usize(..bytes.len() * 2));
             if let Ok(parts) = read(&mut bytes.as_slice()).await {
-                assert!(bytes.starts_with(&encode(&parts.iter().map(Vec::as_slice).collect::<Vec<_>>())));
+                assert!(bytes.starts_with(&encode(
+                    &parts.iter().map(Vec::as_slice).collect::<Vec<_>>()
+                )));
             }
         }
     }

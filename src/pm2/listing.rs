@@ -62,7 +62,9 @@ pub struct App {
 
 impl App {
     pub fn workers_in(&self, state: WorkerState) -> impl Iterator<Item = &Worker> {
-        self.workers.iter().filter(move |worker| worker.state == state)
+        self.workers
+            .iter()
+            .filter(move |worker| worker.state == state)
     }
 
     pub fn has(&self, state: WorkerState) -> bool {
@@ -74,7 +76,9 @@ impl App {
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.workers.iter().all(|worker| matches!(worker.state, WorkerState::Stopped | WorkerState::Stopping))
+        self.workers
+            .iter()
+            .all(|worker| matches!(worker.state, WorkerState::Stopped | WorkerState::Stopping))
     }
 }
 
@@ -108,7 +112,13 @@ impl<'a> Fields<'a> {
     }
 
     fn number(&self, key: &str) -> Option<u64> {
-        self.0.get(key)?.get().trim_matches('"').parse::<f64>().ok().map(|number| number.min(1e15) as u64)
+        self.0
+            .get(key)?
+            .get()
+            .trim_matches('"')
+            .parse::<f64>()
+            .ok()
+            .map(|number| number.min(1e15) as u64)
     }
 
     fn environment(&self) -> Fields<'a> {
@@ -116,7 +126,8 @@ impl<'a> Fields<'a> {
     }
 
     fn instance_variable(&self) -> String {
-        self.get("instance_var").unwrap_or_else(|| "NODE_APP_INSTANCE".into())
+        self.get("instance_var")
+            .unwrap_or_else(|| "NODE_APP_INSTANCE".into())
     }
 }
 
@@ -152,7 +163,9 @@ impl Entry<'_> {
         Some(Worker {
             id: fields.number("pm_id")?,
             pid,
-            instance: fields.number(&fields.instance_variable()).unwrap_or_default(),
+            instance: fields
+                .number(&fields.instance_variable())
+                .unwrap_or_default(),
             state,
             started_at: Time(fields.number("pm_uptime").unwrap_or_default() as i64),
             restarts: fields.number("restart_time").unwrap_or_default(),
@@ -168,9 +181,18 @@ impl Entry<'_> {
             is_module: fields.get("pmx_module") == Some(true),
             is_cluster: fields.text("exec_mode") == "cluster_mode",
             wrapper: self.wrapper(),
-            kill_timeout: millis(kill_timeout.or(fields.number("PM2_KILL_TIMEOUT")).unwrap_or(DEFAULT_KILL_TIMEOUT_MS)),
-            has_own_kill_timeout: kill_timeout.is_some_and(|timeout| timeout != DEFAULT_KILL_TIMEOUT_MS),
-            listen_timeout: millis(fields.number("listen_timeout").unwrap_or(DEFAULT_LISTEN_TIMEOUT_MS)),
+            kill_timeout: millis(
+                kill_timeout
+                    .or(fields.number("PM2_KILL_TIMEOUT"))
+                    .unwrap_or(DEFAULT_KILL_TIMEOUT_MS),
+            ),
+            has_own_kill_timeout: kill_timeout
+                .is_some_and(|timeout| timeout != DEFAULT_KILL_TIMEOUT_MS),
+            listen_timeout: millis(
+                fields
+                    .number("listen_timeout")
+                    .unwrap_or(DEFAULT_LISTEN_TIMEOUT_MS),
+            ),
             autoscale_block: environment.get("pm2_autoscale").unwrap_or_default(),
             lifecycle_block: environment.get("pm2_lifecycle").unwrap_or_default(),
             workers: Vec::new(),
@@ -184,25 +206,37 @@ impl Entry<'_> {
             [flag, line] if flag == "-c" => line.split(' ').next().unwrap_or_default().to_owned(),
             _ => self.pm2_env.text("pm_exec_path"),
         };
-        let program =
-            script.rsplit('/').next()?.trim_end_matches(".js").trim_end_matches(".cjs").trim_end_matches("-cli");
-        ["npm", "npx", "yarn", "pnpm"].into_iter().find(|wrapper| *wrapper == program)
+        let program = script
+            .rsplit('/')
+            .next()?
+            .trim_end_matches(".js")
+            .trim_end_matches(".cjs")
+            .trim_end_matches("-cli");
+        ["npm", "npx", "yarn", "pnpm"]
+            .into_iter()
+            .find(|wrapper| *wrapper == program)
     }
 }
 
 pub fn apps(json: &str) -> serde_json::Result<Vec<App>> {
     let mut apps: Vec<App> = Vec::new();
     for entry in serde_json::from_str::<Vec<Entry>>(json)? {
-        let Some(worker) = entry.worker() else { continue };
+        let Some(worker) = entry.worker() else {
+            continue;
+        };
         let name = entry.name();
-        let index = apps.iter().rposition(|app| app.name == name).unwrap_or_else(|| {
-            apps.push(entry.app(name));
-            apps.len() - 1
-        });
+        let index = apps
+            .iter()
+            .rposition(|app| app.name == name)
+            .unwrap_or_else(|| {
+                apps.push(entry.app(name));
+                apps.len() - 1
+            });
         apps[index].workers.push(worker);
     }
     for app in &mut apps {
-        app.workers.sort_by_key(|worker| (worker.instance, worker.id));
+        app.workers
+            .sort_by_key(|worker| (worker.instance, worker.id));
     }
     Ok(apps)
 }
@@ -217,22 +251,37 @@ pub fn is_pm2s_own(name: &str) -> bool {
 
 pub fn launch(json: &str, app: &str) -> serde_json::Result<Option<Launch>> {
     let entries: Vec<Entry> = serde_json::from_str(json)?;
-    let Some(Entry { pm2_env: fields, .. }) = entries.into_iter().find(|entry| entry.name() == app) else {
+    let Some(Entry {
+        pm2_env: fields, ..
+    }) = entries.into_iter().find(|entry| entry.name() == app)
+    else {
         return Ok(None);
     };
     // These describe one worker, which a task is not.
     let instance_variable = fields.instance_variable();
     let per_worker = |key: &str| {
-        [&instance_variable, "NODE_APP_INSTANCE", "NODE_UNIQUE_ID", "unique_id", app].contains(&key)
+        [
+            &instance_variable,
+            "NODE_APP_INSTANCE",
+            "NODE_UNIQUE_ID",
+            "unique_id",
+            app,
+        ]
+        .contains(&key)
             || key.starts_with("pm_")
             || key.starts_with("NODE_CHANNEL_")
     };
     // A reload replaces `env` with the ecosystem file's. What the app inherited then lives on only among PM2's own fields.
     let declared = fields.environment().0;
     let inherited = fields.0.iter().filter(|(key, _)| !is_pm2s_own(&key.0));
-    let variables = inherited.chain(&declared).filter(|(key, _)| !per_worker(&key.0));
+    let variables = inherited
+        .chain(&declared)
+        .filter(|(key, _)| !per_worker(&key.0));
     let environment = variables.map(|(key, raw)| {
-        (key.0.to_string(), serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned()))
+        (
+            key.0.to_string(),
+            serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned()),
+        )
     });
     Ok(Some(Launch {
         directory: fields.text("pm_cwd").into(),
@@ -260,15 +309,25 @@ mod tests {
             ("waiting restart", 0, false, WorkerState::Stopped),
         ] {
             let entry = json!([{ "pid": pid, "pm2_env": { "name": "a", "pm_id": 1, "status": status, "autorestart": autorestart } }]);
-            assert_eq!(apps(&entry.to_string()).unwrap()[0].workers[0].state, expected, "{status} with pid {pid}");
+            assert_eq!(
+                apps(&entry.to_string()).unwrap()[0].workers[0].state,
+                expected,
+                "{status} with pid {pid}"
+            );
         }
     }
 
     #[test]
     fn workers_are_ordered_by_the_apps_own_instance_variable() {
-        let entry =
-            |id, number| json!({ "pm2_env": { "name": "a", "pm_id": id, "instance_var": "N", "N": number, "\"": 1 } });
+        let entry = |id, number| json!({ "pm2_env": { "name": "a", "pm_id": id, "instance_var": "N", "N": number, "\"": 1 } });
         let listed = apps(&json!([entry(3, json!("1")), entry(9, json!(0))]).to_string()).unwrap();
-        assert_eq!(listed[0].workers.iter().map(|worker| worker.id).collect::<Vec<_>>(), [9, 3]);
+        assert_eq!(
+            listed[0]
+                .workers
+                .iter()
+                .map(|worker| worker.id)
+                .collect::<Vec<_>>(),
+            [9, 3]
+        );
     }
 }

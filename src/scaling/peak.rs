@@ -11,9 +11,17 @@ pub struct Peak(VecDeque<(Time, f64)>);
 
 impl Peak {
     pub fn record(&mut self, value: f64, window: Duration, now: Time) {
-        while self.0.pop_back_if(|(_, earlier)| *earlier <= value).is_some() {}
+        while self
+            .0
+            .pop_back_if(|(_, earlier)| *earlier <= value)
+            .is_some()
+        {}
         self.0.push_back((now, value));
-        while self.0.pop_front_if(|(at, _)| now.since(*at) >= window).is_some() {}
+        while self
+            .0
+            .pop_front_if(|(at, _)| now.since(*at) >= window)
+            .is_some()
+        {}
     }
 
     pub fn value(&self) -> f64 {

@@ -31,7 +31,10 @@ pub struct Load {
 
 impl Load {
     /// Takes each worker's age, and its CPU where that is known.
-    pub fn of(workers: impl IntoIterator<Item = (Duration, Option<f64>)>, rules: &ScalingRules) -> Self {
+    pub fn of(
+        workers: impl IntoIterator<Item = (Duration, Option<f64>)>,
+        rules: &ScalingRules,
+    ) -> Self {
         // Helper threads can take a worker past one core, but its event loop is full at one.
         let full = rules.scale_cpu_threshold.max(100.0);
         let mut load = Load::default();
@@ -67,7 +70,9 @@ pub fn is_host_busy(total_cpu: f64, cpus: usize) -> bool {
 
 /// The bytes that growth may take. `promised` is what workers that are still starting will come to need.
 pub fn spare_memory(total: u64, available: u64, promised: u64) -> u64 {
-    available.saturating_sub(total / 10).saturating_sub(promised)
+    available
+        .saturating_sub(total / 10)
+        .saturating_sub(promised)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -101,13 +106,29 @@ struct Streaks {
 }
 
 impl Policy {
-    pub fn advise(&mut self, load: &Load, rules: &ScalingRules, limits: &Limits, now: Time) -> Advice {
+    pub fn advise(
+        &mut self,
+        load: &Load,
+        rules: &ScalingRules,
+        limits: &Limits,
+        now: Time,
+    ) -> Advice {
         // A clock that was set back must not stretch a pause.
-        for time in [&mut self.last_growth, &mut self.last_step, &mut self.watched_since].into_iter().flatten() {
+        for time in [
+            &mut self.last_growth,
+            &mut self.last_step,
+            &mut self.watched_since,
+        ]
+        .into_iter()
+        .flatten()
+        {
             *time = now.min(*time);
         }
         self.watched_since.get_or_insert(now);
-        let hold = |reason| Advice { workers: load.workers, reason };
+        let hold = |reason| Advice {
+            workers: load.workers,
+            reason,
+        };
         let Some(mean) = load.mean() else {
             self.forget_streaks();
             return hold(Reason::WarmingUp);
@@ -116,19 +137,46 @@ impl Policy {
 
         let is_calm = mean < rules.release_cpu_threshold;
         if load.workers < rules.floor() {
-            let limits = Limits { is_host_busy: false, ..*limits };
-            self.grow(Advice { workers: rules.floor(), reason: Reason::BelowFloor }, load, rules, &limits, now)
+            let limits = Limits {
+                is_host_busy: false,
+                ..*limits
+            };
+            self.grow(
+                Advice {
+                    workers: rules.floor(),
+                    reason: Reason::BelowFloor,
+                },
+                load,
+                rules,
+                &limits,
+                now,
+            )
         } else if self.streaks.busy >= BUSY_SAMPLES || self.streaks.saturated >= SATURATED_SAMPLES {
             let workers = self.busy_size(load, rules, limits);
-            self.grow(Advice { workers, reason: Reason::Busy }, load, rules, limits, now)
-        } else if load.hottest >= rules.scale_cpu_threshold && (is_calm || load.hottest >= 2.0 * mean) {
+            self.grow(
+                Advice {
+                    workers,
+                    reason: Reason::Busy,
+                },
+                load,
+                rules,
+                limits,
+                now,
+            )
+        } else if load.hottest >= rules.scale_cpu_threshold
+            && (is_calm || load.hottest >= 2.0 * mean)
+        {
             hold(Reason::Imbalance)
         } else if is_calm && load.workers == rules.floor() {
             hold(Reason::Floor)
         } else if self.streaks.calm >= CALM_SAMPLES {
             self.shrink(load, rules, now)
         } else {
-            hold(if load.warm < load.workers { Reason::WarmingUp } else { Reason::Steady })
+            hold(if load.warm < load.workers {
+                Reason::WarmingUp
+            } else {
+                Reason::Steady
+            })
         }
     }
 
@@ -146,20 +194,34 @@ impl Policy {
     fn observe(&mut self, load: &Load, mean: f64, rules: &ScalingRules, now: Time) {
         let grow_at = rules.scale_cpu_threshold;
         let streaks = &mut self.streaks;
-        let extend = |streak: &mut usize, holds: bool| *streak = if holds { *streak + 1 } else { 0 };
+        let extend =
+            |streak: &mut usize, holds: bool| *streak = if holds { *streak + 1 } else { 0 };
         extend(&mut streaks.busy, mean >= grow_at);
         extend(&mut streaks.saturated, mean >= grow_at.max(SATURATED_CPU));
         let all_warm = load.warm == load.workers;
-        extend(&mut streaks.calm, mean < rules.release_cpu_threshold && load.hottest < grow_at && all_warm);
+        extend(
+            &mut streaks.calm,
+            mean < rules.release_cpu_threshold && load.hottest < grow_at && all_warm,
+        );
         match streaks.busy {
             0 => streaks.busy_totals = [0.0; BUSY_SAMPLES],
             busy => streaks.busy_totals[busy % BUSY_SAMPLES] = load.total,
         }
-        self.peak.record(load.total, rules.min_seconds_to_release_worker.max(seconds(CALM_SAMPLES as u64)), now);
+        self.peak.record(
+            load.total,
+            rules
+                .min_seconds_to_release_worker
+                .max(seconds(CALM_SAMPLES as u64)),
+            now,
+        );
     }
 
     fn busy_size(&self, load: &Load, rules: &ScalingRules, limits: &Limits) -> usize {
-        let seen = workers_for(self.streaks.busy_totals.into_iter().fold(0.0, f64::max), GROWTH_HEADROOM, rules);
+        let seen = workers_for(
+            self.streaks.busy_totals.into_iter().fold(0.0, f64::max),
+            GROWTH_HEADROOM,
+            rules,
+        );
         if self.streaks.saturated < SATURATED_SAMPLES {
             return seen;
         }
@@ -168,7 +230,14 @@ impl Policy {
         seen.max(halfway_to_ceiling.min(BOLDEST_FACTOR * load.warm))
     }
 
-    fn grow(&self, wish: Advice, load: &Load, rules: &ScalingRules, limits: &Limits, now: Time) -> Advice {
+    fn grow(
+        &self,
+        wish: Advice,
+        load: &Load,
+        rules: &ScalingRules,
+        limits: &Limits,
+        now: Time,
+    ) -> Advice {
         let reason = if load.workers >= limits.ceiling {
             Reason::Ceiling
         } else if wish.workers <= load.workers {
@@ -177,25 +246,49 @@ impl Policy {
             Reason::HostBusy
         } else if limits.room == 0 {
             Reason::Memory
-        } else if self.last_growth.is_some_and(|grew| now.since(grew) < rules.min_seconds_to_add_worker) {
+        } else if self
+            .last_growth
+            .is_some_and(|grew| now.since(grew) < rules.min_seconds_to_add_worker)
+        {
             Reason::GrowPause
         } else {
-            let most = load.workers.saturating_add(longest_step(rules).min(limits.room)).min(limits.ceiling);
-            return Advice { workers: wish.workers.min(most), ..wish };
+            let most = load
+                .workers
+                .saturating_add(longest_step(rules).min(limits.room))
+                .min(limits.ceiling);
+            return Advice {
+                workers: wish.workers.min(most),
+                ..wish
+            };
         };
-        Advice { workers: load.workers, reason }
+        Advice {
+            workers: load.workers,
+            reason,
+        }
     }
 
     fn shrink(&self, load: &Load, rules: &ScalingRules, now: Time) -> Advice {
-        let least = load.workers.saturating_sub(longest_step(rules)).max(rules.floor());
+        let least = load
+            .workers
+            .saturating_sub(longest_step(rules))
+            .max(rules.floor());
         let workers = workers_for(self.peak.value(), SHRINK_HEADROOM, rules).max(least);
         let quiet_since = self.last_step.max(self.watched_since).unwrap_or(now);
         if now.since(quiet_since) < rules.min_seconds_to_release_worker {
-            Advice { workers: load.workers, reason: Reason::ReleasePause }
+            Advice {
+                workers: load.workers,
+                reason: Reason::ReleasePause,
+            }
         } else if workers >= load.workers {
-            Advice { workers: load.workers, reason: Reason::RecentPeak }
+            Advice {
+                workers: load.workers,
+                reason: Reason::RecentPeak,
+            }
         } else {
-            Advice { workers, reason: Reason::Calm }
+            Advice {
+                workers,
+                reason: Reason::Calm,
+            }
         }
     }
 }
@@ -208,5 +301,9 @@ fn workers_for(total: f64, headroom: f64, rules: &ScalingRules) -> usize {
 }
 
 fn longest_step(rules: &ScalingRules) -> usize {
-    if rules.max_step == 0 { usize::MAX } else { rules.max_step }
+    if rules.max_step == 0 {
+        usize::MAX
+    } else {
+        rules.max_step
+    }
 }

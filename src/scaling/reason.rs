@@ -43,7 +43,10 @@ impl Reason {
     /// Whether the settings or the host rule scaling out, whatever the load.
     pub fn is_lasting(self) -> bool {
         use Reason::*;
-        matches!(self, Off | ForkMode | Ignored | Disabled | BadSetting | OtherScaler | DefaultCeiling)
+        matches!(
+            self,
+            Off | ForkMode | Ignored | Disabled | BadSetting | OtherScaler | DefaultCeiling
+        )
     }
 
     pub fn explained(self, load: &Load, rules: &ScalingRules, cpus: usize) -> String {
@@ -57,7 +60,9 @@ impl Reason {
             Reason::Disabled => "its pm2_autoscale.is_enabled is false".into(),
             Reason::BadSetting => "held by a bad setting".into(),
             Reason::OtherScaler => "another scaler module is online".into(),
-            Reason::DefaultCeiling => format!("ceiling is 1 on this {cpus}-CPU host; set max_workers"),
+            Reason::DefaultCeiling => {
+                format!("ceiling is 1 on this {cpus}-CPU host; set max_workers")
+            }
             Reason::Draining => "the host is drained or draining".into(),
             Reason::Leaving => "the host is leaving, so no worker is removed".into(),
             Reason::Stopped => "it is stopped, or one of its workers is".into(),
@@ -65,20 +70,42 @@ impl Reason {
             Reason::Changing => "workers are starting, stopping or reloading".into(),
             Reason::RunningTask => "the next worker to remove is running a task".into(),
             Reason::Observing => "a step is due, but scaling is set to observe".into(),
-            Reason::WarmingUp => format!("a worker's CPU counts only after {}", spoken(rules.warmup_seconds)),
-            Reason::Steady => format!("no lasting load at or above {grow_at}%, or below {shrink_at}%"),
-            Reason::Imbalance => format!("one worker is at {:.0}% while the mean is {mean:.0}%", load.hottest),
+            Reason::WarmingUp => format!(
+                "a worker's CPU counts only after {}",
+                spoken(rules.warmup_seconds)
+            ),
+            Reason::Steady => {
+                format!("no lasting load at or above {grow_at}%, or below {shrink_at}%")
+            }
+            Reason::Imbalance => format!(
+                "one worker is at {:.0}% while the mean is {mean:.0}%",
+                load.hottest
+            ),
             Reason::Floor => format!("at its floor of {} (min_workers)", rules.floor()),
-            Reason::Ceiling => format!("busy, but at its ceiling of {}; raise max_workers", rules.ceiling(cpus)),
-            Reason::Memory => "another worker would leave less than a tenth of the memory free".into(),
-            Reason::HostBusy => format!("PM2's workers use 90% of the host's {cpus} CPUs, so another cannot help"),
+            Reason::Ceiling => format!(
+                "busy, but at its ceiling of {}; raise max_workers",
+                rules.ceiling(cpus)
+            ),
+            Reason::Memory => {
+                "another worker would leave less than a tenth of the memory free".into()
+            }
+            Reason::HostBusy => {
+                format!("PM2's workers use 90% of the host's {cpus} CPUs, so another cannot help")
+            }
             Reason::GrowPause => {
-                format!("it grew less than {} ago (min_seconds_to_add_worker)", spoken(rules.min_seconds_to_add_worker))
+                format!(
+                    "it grew less than {} ago (min_seconds_to_add_worker)",
+                    spoken(rules.min_seconds_to_add_worker)
+                )
             }
             Reason::ReleasePause => {
-                format!("calm, but under {release_pause} since a step or a start (min_seconds_to_release_worker)")
+                format!(
+                    "calm, but under {release_pause} since a step or a start (min_seconds_to_release_worker)"
+                )
             }
-            Reason::RecentPeak => format!("calm, but the peak of the last {release_pause} needs every worker"),
+            Reason::RecentPeak => {
+                format!("calm, but the peak of the last {release_pause} needs every worker")
+            }
             Reason::BelowFloor => format!("min_workers is {}", rules.floor()),
             Reason::Busy => format!("mean CPU is {mean:.0}%, at or above {grow_at}%"),
             Reason::Calm => format!("mean CPU is {mean:.0}%, below {shrink_at}%"),

@@ -33,7 +33,10 @@ pub fn replay(rates: Vec<f64>, cores: usize, peak_cores: f64, rules: &ScalingRul
     let demand = in_cores(rates, peak_cores);
     let mut policy = Policy::default();
     let mut ages: Vec<u64> = vec![u32::MAX.into()];
-    let (mut workers, mut serving) = (Vec::with_capacity(demand.len()), Vec::with_capacity(demand.len()));
+    let (mut workers, mut serving) = (
+        Vec::with_capacity(demand.len()),
+        Vec::with_capacity(demand.len()),
+    );
     let (mut unserved, mut steps) = (0.0, 0);
 
     for (second, wanted_cores) in demand.iter().enumerate() {
@@ -45,9 +48,15 @@ pub fn replay(rates: Vec<f64>, cores: usize, peak_cores: f64, rules: &ScalingRul
         let share = 100.0 * (wanted_cores / booted as f64).min(1.0);
         let host_cpu = share * booted as f64 + 100.0 * (ages.len() - booted) as f64;
         let cpu = |age| if age >= BOOT_SECONDS { share } else { 100.0 };
-        let load = Load::of(ages.iter().map(|age| (seconds(age + 1), Some(cpu(*age)))), rules);
-        let limits =
-            Limits { ceiling: rules.ceiling(cores), room: usize::MAX, is_host_busy: is_host_busy(host_cpu, cores) };
+        let load = Load::of(
+            ages.iter().map(|age| (seconds(age + 1), Some(cpu(*age)))),
+            rules,
+        );
+        let limits = Limits {
+            ceiling: rules.ceiling(cores),
+            room: usize::MAX,
+            is_host_busy: is_host_busy(host_cpu, cores),
+        };
         let now = Time(0) + seconds(second as u64 + 1);
         let advice = policy.advise(&load, rules, &limits, now);
 
@@ -66,14 +75,28 @@ pub fn replay(rates: Vec<f64>, cores: usize, peak_cores: f64, rules: &ScalingRul
         max_workers: workers.iter().copied().max().unwrap_or_default(),
         steps,
     };
-    Replay { demand, workers, serving, score }
+    Replay {
+        demand,
+        workers,
+        serving,
+        score,
+    }
 }
 
 /// Scales by a percentile, so that one outlier does not flatten the trace.
 fn in_cores(mut rates: Vec<f64>, peak_cores: f64) -> Vec<f64> {
     let rank = (PEAK_PERCENTILE * rates.len() as f64).ceil() as usize;
-    let percentile = *rates.clone().select_nth_unstable_by(rank - 1, f64::total_cmp).1;
-    let peak = if percentile > 0.0 { percentile } else { rates.iter().copied().fold(0.0, f64::max) };
-    rates.iter_mut().for_each(|rate| *rate = *rate * peak_cores / peak);
+    let percentile = *rates
+        .clone()
+        .select_nth_unstable_by(rank - 1, f64::total_cmp)
+        .1;
+    let peak = if percentile > 0.0 {
+        percentile
+    } else {
+        rates.iter().copied().fold(0.0, f64::max)
+    };
+    rates
+        .iter_mut()
+        .for_each(|rate| *rate = *rate * peak_cores / peak);
     rates
 }

@@ -2,7 +2,11 @@ use super::*;
 use crate::settings::ScalingRules;
 use crate::time::{Time, seconds};
 
-const ROOMY: Limits = Limits { ceiling: 15, room: usize::MAX, is_host_busy: false };
+const ROOMY: Limits = Limits {
+    ceiling: 15,
+    room: usize::MAX,
+    is_host_busy: false,
+};
 
 /// An app under a hand-advanced clock. Its workers are all warm.
 struct Story {
@@ -14,15 +18,24 @@ struct Story {
 
 impl Story {
     fn new() -> Self {
-        Story { policy: Policy::default(), rules: ScalingRules::default(), limits: ROOMY, now: Time(0) }
+        Story {
+            policy: Policy::default(),
+            rules: ScalingRules::default(),
+            limits: ROOMY,
+            now: Time(0),
+        }
     }
 
     /// The advice after this many seconds at these CPU figures, none of it taken.
     fn after(&mut self, duration: u64, cpus: &[f64]) -> (usize, Reason) {
-        let load = Load::of(cpus.iter().map(|cpu| (seconds(3600), Some(*cpu))), &self.rules);
+        let load = Load::of(
+            cpus.iter().map(|cpu| (seconds(3600), Some(*cpu))),
+            &self.rules,
+        );
         let advise = |_| {
             self.now = self.now + seconds(1);
-            self.policy.advise(&load, &self.rules, &self.limits, self.now)
+            self.policy
+                .advise(&load, &self.rules, &self.limits, self.now)
         };
         let advice = (0..duration).map(advise).reduce(|_, later| later).unwrap();
         (advice.workers, advice.reason)
@@ -37,7 +50,10 @@ impl Story {
 fn workers_at_90_70_85_and_75_count_as_80() {
     let cpus = [90.0, 70.0, 85.0, 75.0];
     let mut story = Story::new();
-    assert_eq!(Load::of(cpus.map(|cpu| (seconds(60), Some(cpu))), &story.rules).mean(), Some(80.0));
+    assert_eq!(
+        Load::of(cpus.map(|cpu| (seconds(60), Some(cpu))), &story.rules).mean(),
+        Some(80.0)
+    );
     story.rules.scale_cpu_threshold = 80.1;
     assert_eq!(story.after(60, &cpus), (4, Reason::Steady));
     story.rules.scale_cpu_threshold = 80.0;
@@ -46,7 +62,10 @@ fn workers_at_90_70_85_and_75_count_as_80() {
 
 #[test]
 fn one_hot_worker_among_idle_ones_neither_adds_nor_removes() {
-    assert_eq!(Story::new().after(600, &[100.0, 1.0, 1.0, 1.0]), (4, Reason::Imbalance));
+    assert_eq!(
+        Story::new().after(600, &[100.0, 1.0, 1.0, 1.0]),
+        (4, Reason::Imbalance)
+    );
 }
 
 #[test]
@@ -59,19 +78,45 @@ fn saturation_makes_a_bold_step_after_two_samples() {
 #[test]
 fn the_cpu_of_a_new_worker_is_no_evidence() {
     let rules = ScalingRules::default();
-    let load = Load::of([(seconds(60), Some(40.0)), (seconds(9), Some(100.0)), (seconds(60), None)], &rules);
+    let load = Load::of(
+        [
+            (seconds(60), Some(40.0)),
+            (seconds(9), Some(100.0)),
+            (seconds(60), None),
+        ],
+        &rules,
+    );
     assert_eq!((load.workers, load.mean()), (3, Some(40.0)));
 }
 
 #[test]
 fn each_limit_holds_growth_and_is_named() {
     for (limits, expected) in [
-        (Limits { ceiling: 1, ..ROOMY }, (2, Reason::Ceiling)),
+        (
+            Limits {
+                ceiling: 1,
+                ..ROOMY
+            },
+            (2, Reason::Ceiling),
+        ),
         (Limits { room: 0, ..ROOMY }, (2, Reason::Memory)),
         (Limits { room: 1, ..ROOMY }, (3, Reason::Busy)),
-        (Limits { is_host_busy: is_host_busy(180.0, 2), ..ROOMY }, (2, Reason::HostBusy)),
+        (
+            Limits {
+                is_host_busy: is_host_busy(180.0, 2),
+                ..ROOMY
+            },
+            (2, Reason::HostBusy),
+        ),
     ] {
-        assert_eq!(Story { limits, ..Story::new() }.after(5, &[100.0, 100.0]), expected);
+        assert_eq!(
+            Story {
+                limits,
+                ..Story::new()
+            }
+            .after(5, &[100.0, 100.0]),
+            expected
+        );
     }
     assert!(!is_host_busy(179.0, 2));
 }
@@ -120,18 +165,32 @@ fn any_load_and_settings_respect_the_bounds_the_pauses_and_max_step() {
             ..ScalingRules::default()
         };
         let levels: Vec<f64> = (0..20).map(|_| 0.01 + random.f64().powi(3)).collect();
-        let rates = levels.iter().flat_map(|level| vec![*level; random.usize(1..60)]).collect();
-        let Replay { workers, demand, .. } = replay(rates, 12, 8.0, &rules);
+        let rates = levels
+            .iter()
+            .flat_map(|level| vec![*level; random.usize(1..60)])
+            .collect();
+        let Replay {
+            workers, demand, ..
+        } = replay(rates, 12, 8.0, &rules);
 
         let (mut last_growth, mut last_step) = (None::<usize>, 0);
         for second in (1..workers.len()).filter(|second| workers[*second] != workers[second - 1]) {
-            let (from, to) = (usize::from(workers[second - 1]), usize::from(workers[second]));
+            let (from, to) = (
+                usize::from(workers[second - 1]),
+                usize::from(workers[second]),
+            );
             let since = |earlier: usize| seconds((second - earlier) as u64);
             assert!(to <= 11 && (rules.max_step == 0 || from.abs_diff(to) <= rules.max_step));
             if to > from {
-                assert!(last_growth.replace(second).is_none_or(|grew| since(grew) >= rules.min_seconds_to_add_worker));
+                assert!(
+                    last_growth
+                        .replace(second)
+                        .is_none_or(|grew| since(grew) >= rules.min_seconds_to_add_worker)
+                );
             } else {
-                assert!(to >= rules.floor() && since(last_step) >= rules.min_seconds_to_release_worker);
+                assert!(
+                    to >= rules.floor() && since(last_step) >= rules.min_seconds_to_release_worker
+                );
                 assert!(100.0 * demand[second - 1] / (to as f64) < rules.scale_cpu_threshold);
             }
             last_step = second;

@@ -99,13 +99,28 @@ impl AppSettings {
             self.scaling.max_workers = Ceiling::Default;
         }
         if let Some(contradiction) = self.scaling.contradiction() {
-            self.mistakes.push(Mistake::new("min_workers", format!("app {app:?}: {contradiction}")));
+            self.mistakes.push(Mistake::new(
+                "min_workers",
+                format!("app {app:?}: {contradiction}"),
+            ));
         }
 
-        let inherited = ScalingRules::DEFAULTS.iter().map(|(key, _)| *key).filter(|key| !overrides(key));
-        let host_fault = inherited.chain(["scaling", "ignore_apps"]).find_map(|key| settings.bad_value(key));
-        let fault = self.mistakes.iter().find(|mistake| mistake.is_bad_value()).or(host_fault);
-        self.scaling_fault = settings.damage.clone().or(fault.map(|mistake| mistake.message.clone()));
+        let inherited = ScalingRules::DEFAULTS
+            .iter()
+            .map(|(key, _)| *key)
+            .filter(|key| !overrides(key));
+        let host_fault = inherited
+            .chain(["scaling", "ignore_apps"])
+            .find_map(|key| settings.bad_value(key));
+        let fault = self
+            .mistakes
+            .iter()
+            .find(|mistake| mistake.is_bad_value())
+            .or(host_fault);
+        self.scaling_fault = settings
+            .damage
+            .clone()
+            .or(fault.map(|mistake| mistake.message.clone()));
     }
 
     fn read_lifecycle(&mut self, app: &str, block: &Value) {
@@ -124,19 +139,33 @@ impl AppSettings {
     }
 
     fn read_task(&mut self, app: &str, index: usize, entries: &Entries) {
-        let name = entries.iter().find(|(key, _)| keyword(key) == "name").and_then(|(_, name)| name.as_str());
-        let label = name.map_or_else(|| format!("number {}", index + 1), |name| format!("{:?}", excerpt(name, 60)));
+        let name = entries
+            .iter()
+            .find(|(key, _)| keyword(key) == "name")
+            .and_then(|(_, name)| name.as_str());
+        let label = name.map_or_else(
+            || format!("number {}", index + 1),
+            |name| format!("{:?}", excerpt(name, 60)),
+        );
         let place = format!("app {app:?}, task {label}: ");
         let mut keys = TaskKeys::default();
-        let mistakes = read_entries(entries, &place, &[TaskKeys::DEFAULTS], |key, text| keys.set(key, text));
+        let mistakes = read_entries(entries, &place, &[TaskKeys::DEFAULTS], |key, text| {
+            keys.set(key, text)
+        });
         let held = mistakes.iter().any(Mistake::is_bad_value);
         self.mistakes.extend(mistakes);
 
-        let required = [("name", &keys.name), ("cron", &keys.cron), ("command", &keys.command)];
+        let required = [
+            ("name", &keys.name),
+            ("cron", &keys.cron),
+            ("command", &keys.command),
+        ];
         let schedule = if let Some((key, _)) = required.iter().find(|(_, value)| value.is_empty()) {
             Err(format!("{key} is missing"))
         } else if keys.name.chars().count() > LONGEST_TASK_NAME {
-            Err(format!("name must have at most {LONGEST_TASK_NAME} characters"))
+            Err(format!(
+                "name must have at most {LONGEST_TASK_NAME} characters"
+            ))
         } else if self.tasks.iter().any(|task| task.keys.name == keys.name) {
             Err("an earlier task of this app has the same name".into())
         } else {
@@ -145,7 +174,9 @@ impl AppSettings {
         match schedule {
             Ok(_) if held => {}
             Ok(schedule) => self.tasks.push(Task { keys, schedule }),
-            Err(cause) => self.mistakes.push(Mistake::new("tasks", format!("{place}{cause}"))),
+            Err(cause) => self
+                .mistakes
+                .push(Mistake::new("tasks", format!("{place}{cause}"))),
         }
     }
 
@@ -162,7 +193,10 @@ impl AppSettings {
             Ok(_) => String::new(),
             Err(error) => format!(" (not valid JSON: {error})"),
         };
-        self.mistakes.push(Mistake::new(name, format!("app {app:?}: {name} must be an object of settings{cause}")));
+        self.mistakes.push(Mistake::new(
+            name,
+            format!("app {app:?}: {name} must be an object of settings{cause}"),
+        ));
         Entries::new()
     }
 }
@@ -172,5 +206,9 @@ fn task_list(json: &str) -> Parsed<Vec<Entries>> {
     list.or_else(|_| serde_json::from_str(json).map(|only| vec![only]))
         .ok()
         .filter(|tasks| tasks.len() <= MOST_TASKS)
-        .ok_or_else(|| format!("must be a list of at most {MOST_TASKS} objects, each with name, cron and command"))
+        .ok_or_else(|| {
+            format!(
+                "must be a list of at most {MOST_TASKS} objects, each with name, cron and command"
+            )
+        })
 }

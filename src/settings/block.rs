@@ -52,7 +52,11 @@ pub struct Mistake {
 
 impl Mistake {
     pub fn new(key: &str, message: String) -> Self {
-        Mistake { key: key.to_owned(), nearest: None, message }
+        Mistake {
+            key: key.to_owned(),
+            nearest: None,
+            message,
+        }
     }
 
     pub fn is_bad_value(&self) -> bool {
@@ -70,28 +74,45 @@ pub fn read_entries(
     mut set: impl FnMut(&str, &str) -> Option<Parsed<()>>,
 ) -> Vec<Mistake> {
     // PM2 copies package.json's defaults in under the exact key, so a key in another spelling must come later and win.
-    let mut entries: Vec<_> = entries.iter().map(|(typed, value)| (typed, keyword(typed), value)).collect();
+    let mut entries: Vec<_> = entries
+        .iter()
+        .map(|(typed, value)| (typed, keyword(typed), value))
+        .collect();
     entries.sort_by_key(|(typed, key, _)| *typed != key);
 
     let mut mistakes = Vec::new();
     for (typed, key, value) in entries {
-        let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        let text = value
+            .as_str()
+            .map_or_else(|| value.to_string(), str::to_owned);
         if value.is_null() || unquoted(&text).is_empty() {
             continue;
         }
         let typed = excerpt(typed, 60);
         match set(&key, &text) {
             Some(Ok(())) => {}
-            Some(Err(rule)) => {
-                mistakes.push(Mistake::new(&key, format!("{place}{typed}{}: {rule}", shown(&key, &text))))
-            }
+            Some(Err(rule)) => mistakes.push(Mistake::new(
+                &key,
+                format!("{place}{typed}{}: {rule}", shown(&key, &text)),
+            )),
             None => {
                 let keys = known.iter().copied().flatten().map(|(name, _)| *name);
-                let nearest = keys.min_by_key(|name| strsim::damerau_levenshtein(name, &typed)).unwrap_or_default();
+                let nearest = keys
+                    .min_by_key(|name| strsim::damerau_levenshtein(name, &typed))
+                    .unwrap_or_default();
                 // A stray key in an app's environment may hold anything.
-                let value = if place.is_empty() { shown(nearest, &text) } else { String::new() };
-                let message = format!("{place}{typed}{value} is not a known key; the nearest is {nearest}");
-                mistakes.push(Mistake { key, nearest: Some(nearest), message });
+                let value = if place.is_empty() {
+                    shown(nearest, &text)
+                } else {
+                    String::new()
+                };
+                let message =
+                    format!("{place}{typed}{value} is not a known key; the nearest is {nearest}");
+                mistakes.push(Mistake {
+                    key,
+                    nearest: Some(nearest),
+                    message,
+                });
             }
         }
     }
@@ -100,7 +121,13 @@ pub fn read_entries(
 
 /// The value for a message, unless it could hold a secret.
 fn shown(key: &str, text: &str) -> String {
-    let private = ["webhook_url", "ready_url", "command", "tasks"].iter().any(|ending| key.ends_with(ending));
+    let private = ["webhook_url", "ready_url", "command", "tasks"]
+        .iter()
+        .any(|ending| key.ends_with(ending));
     let holds_token = text.contains('@') || text.contains("://") && text.contains("hook");
-    if private || holds_token { String::new() } else { format!(" = {:?}", excerpt(text, 60)) }
+    if private || holds_token {
+        String::new()
+    } else {
+        format!(" = {:?}", excerpt(text, 60))
+    }
 }

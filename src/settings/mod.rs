@@ -102,7 +102,11 @@ impl ScalingRules {
     }
 
     pub fn ceiling_setting(&self) -> Ceiling {
-        if self.max_workers == Ceiling::Default { self.max_instances } else { self.max_workers }
+        if self.max_workers == Ceiling::Default {
+            self.max_instances
+        } else {
+            self.max_workers
+        }
     }
 
     pub fn ceiling(&self, cpus: usize) -> usize {
@@ -114,9 +118,15 @@ impl ScalingRules {
     }
 
     fn contradiction(&self) -> Option<String> {
-        let Ceiling::Workers(ceiling) = self.ceiling_setting() else { return None };
-        (self.min_workers > ceiling)
-            .then(|| format!("min_workers = {}: must not exceed max_workers ({ceiling})", self.min_workers))
+        let Ceiling::Workers(ceiling) = self.ceiling_setting() else {
+            return None;
+        };
+        (self.min_workers > ceiling).then(|| {
+            format!(
+                "min_workers = {}: must not exceed max_workers ({ceiling})",
+                self.min_workers
+            )
+        })
     }
 }
 
@@ -135,8 +145,9 @@ impl Settings {
         let mut settings = Settings::default();
         let Settings { host, scaling, .. } = &mut settings;
         let known = [ScalingRules::DEFAULTS, HostSettings::DEFAULTS];
-        settings.mistakes =
-            read_entries(entries, "", &known, |key, text| scaling.set(key, text).or_else(|| host.set(key, text)));
+        settings.mistakes = read_entries(entries, "", &known, |key, text| {
+            scaling.set(key, text).or_else(|| host.set(key, text))
+        });
 
         // The default would be a guess about somebody's hook.
         if settings.is_bad("launch_hook") {
@@ -154,23 +165,32 @@ impl Settings {
     /// Reads the block that PM2 `handed` to the module, or else the one in the PM2 home. `overrides` win over both.
     pub fn load(home: &Home, handed: Option<&str>, overrides: &Entries) -> Self {
         let stored = stored_entries(home);
-        let handed =
-            handed.and_then(|json| serde_json::from_str::<Entries>(json).ok()).filter(|block| !block.is_empty());
+        let handed = handed
+            .and_then(|json| serde_json::from_str::<Entries>(json).ok())
+            .filter(|block| !block.is_empty());
         let nothing_known = handed.is_none() && stored.is_err();
         let damage = stored.as_ref().err().cloned();
 
         let mut entries = handed.or(stored.ok()).unwrap_or_default();
         entries.retain(|key, _| !overrides.contains_key(&keyword(key)));
         entries.extend(overrides.clone());
-        let mut settings = Settings { damage, ..Settings::parse(&entries) };
+        let mut settings = Settings {
+            damage,
+            ..Settings::parse(&entries)
+        };
         if nothing_known && !overrides.contains_key("cloud") {
-            settings.mistakes.push(Mistake::new("cloud", "cloud is unknown while the settings file is damaged".into()));
+            settings.mistakes.push(Mistake::new(
+                "cloud",
+                "cloud is unknown while the settings file is damaged".into(),
+            ));
         }
         settings
     }
 
     pub fn bad_value(&self, key: &str) -> Option<&Mistake> {
-        self.mistakes.iter().find(|mistake| mistake.key == key && mistake.is_bad_value())
+        self.mistakes
+            .iter()
+            .find(|mistake| mistake.key == key && mistake.is_bad_value())
     }
 
     pub fn is_bad(&self, key: &str) -> bool {
@@ -192,7 +212,11 @@ pub fn module_entries(home: &Home, module: &str) -> Result<Entries, String> {
         other => other.map_err(|error| damaged(error.to_string()))?,
     };
     let file: Value = serde_json::from_slice(&bytes).map_err(|error| damaged(error.to_string()))?;
-    Ok(file.get(module).and_then(Value::as_object).cloned().unwrap_or_default())
+    Ok(file
+        .get(module)
+        .and_then(Value::as_object)
+        .cloned()
+        .unwrap_or_default())
 }
 
 fn stored_entries(home: &Home) -> Result<Entries, String> {
@@ -204,5 +228,8 @@ fn stored_entries(home: &Home) -> Result<Entries, String> {
 }
 
 pub fn is_known_key(key: &str) -> bool {
-    ScalingRules::DEFAULTS.iter().chain(HostSettings::DEFAULTS).any(|(known, _)| *known == key)
+    ScalingRules::DEFAULTS
+        .iter()
+        .chain(HostSettings::DEFAULTS)
+        .any(|(known, _)| *known == key)
 }

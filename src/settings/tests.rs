@@ -12,27 +12,43 @@ fn app(autoscale: Value, lifecycle: Value, host: Value) -> AppSettings {
 }
 
 fn defaults() -> impl Iterator<Item = (&'static str, &'static str)> {
-    ScalingRules::DEFAULTS.iter().chain(HostSettings::DEFAULTS).copied()
+    ScalingRules::DEFAULTS
+        .iter()
+        .chain(HostSettings::DEFAULTS)
+        .copied()
 }
 
 #[test]
 fn the_settings_page_lists_every_key_with_its_default() {
     let page = fs::read_to_string("docs/settings.md").unwrap();
     for (key, default) in defaults() {
-        let default = if default.is_empty() { "empty".into() } else { format!("`{default}`") };
-        assert!(page.contains(&format!("\n| `{key}` | {default} |")), "no row for {key} with {default}");
+        let default = if default.is_empty() {
+            "empty".into()
+        } else {
+            format!("`{default}`")
+        };
+        assert!(
+            page.contains(&format!("\n| `{key}` | {default} |")),
+            "no row for {key} with {default}"
+        );
     }
 }
 
 #[test]
 fn package_json_has_the_same_version_and_the_first_eight_defaults() {
-    let package: Value = serde_json::from_str(&fs::read_to_string("package.json").unwrap()).unwrap();
+    let package: Value =
+        serde_json::from_str(&fs::read_to_string("package.json").unwrap()).unwrap();
     assert_eq!(package["version"], crate::home::VERSION);
     let config = package["config"].as_object().unwrap();
     assert_eq!(config.len(), 8);
     for (key, value) in config {
-        let typed = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-        assert!(defaults().any(|default| default == (key, &typed)), "{key} = {typed}");
+        let typed = value
+            .as_str()
+            .map_or_else(|| value.to_string(), str::to_owned);
+        assert!(
+            defaults().any(|default| default == (key, &typed)),
+            "{key} = {typed}"
+        );
     }
 }
 
@@ -44,29 +60,63 @@ fn values_are_read_as_people_type_them() {
         "terminate_hook": "one, two", "claim_store": "S3://Bucket//a/b?region=eu-west-1",
     }));
     assert_eq!(typed.mistakes, []);
-    assert_eq!((typed.scaling.scale_cpu_threshold, typed.scaling.max_workers), (60.0, Ceiling::AllCpus));
-    assert_eq!((typed.scaling.warmup_seconds, typed.host.drain_timeout_seconds), (seconds(5), seconds(120)));
-    assert_eq!((typed.host.debug, typed.host.cloud), (true, Some(Provider::Aws)));
+    assert_eq!(
+        (typed.scaling.scale_cpu_threshold, typed.scaling.max_workers),
+        (60.0, Ceiling::AllCpus)
+    );
+    assert_eq!(
+        (
+            typed.scaling.warmup_seconds,
+            typed.host.drain_timeout_seconds
+        ),
+        (seconds(5), seconds(120))
+    );
+    assert_eq!(
+        (typed.host.debug, typed.host.cloud),
+        (true, Some(Provider::Aws))
+    );
     assert_eq!(typed.host.ignore_apps, ["a", "b c"]);
-    assert_eq!(typed.host.terminate_hook, HookSetting::Named(vec!["one".into(), "two".into()]));
+    assert_eq!(
+        typed.host.terminate_hook,
+        HookSetting::Named(vec!["one".into(), "two".into()])
+    );
     let store = typed.host.claim_store.unwrap();
-    assert_eq!((&*store.bucket, &*store.prefix, store.region.as_deref()), ("bucket", "a/b/", Some("eu-west-1")));
+    assert_eq!(
+        (&*store.bucket, &*store.prefix, store.region.as_deref()),
+        ("bucket", "a/b/", Some("eu-west-1"))
+    );
 }
 
 #[test]
 fn a_mistake_names_the_key_the_value_and_the_rule_or_nearest_key() {
     let typed = settings(json!({ "poll_seconds": "soon", "max_wrkers": "4" }));
-    let messages: Vec<_> = typed.mistakes.iter().map(|mistake| mistake.message.as_str()).collect();
-    assert!(messages.contains(&"max_wrkers = \"4\" is not a known key; the nearest is max_workers"));
-    assert!(messages.contains(&"poll_seconds = \"soon\": must be a number of seconds from 0.1 to 604800"));
+    let messages: Vec<_> = typed
+        .mistakes
+        .iter()
+        .map(|mistake| mistake.message.as_str())
+        .collect();
+    assert!(
+        messages.contains(&"max_wrkers = \"4\" is not a known key; the nearest is max_workers")
+    );
+    assert!(
+        messages
+            .contains(&"poll_seconds = \"soon\": must be a number of seconds from 0.1 to 604800")
+    );
     assert_eq!(typed.host.poll_seconds, seconds(1));
 }
 
 #[test]
 fn a_mistake_never_shows_the_webhook_address() {
-    let typed = settings(json!({ "webhook_url": "chat.example/SECRET", "webhook_ur": "https://chat.example/SECRET" }));
+    let typed = settings(
+        json!({ "webhook_url": "chat.example/SECRET", "webhook_ur": "https://chat.example/SECRET" }),
+    );
     assert_eq!(typed.mistakes.len(), 2);
-    assert!(typed.mistakes.iter().all(|mistake| !mistake.message.contains("SECRET")));
+    assert!(
+        typed
+            .mistakes
+            .iter()
+            .all(|mistake| !mistake.message.contains("SECRET"))
+    );
 }
 
 #[test]
@@ -79,8 +129,16 @@ fn a_bad_hook_setting_completes_nothing() {
 #[test]
 fn a_bad_host_value_holds_only_the_apps_that_inherit_it() {
     let host = json!({ "max_workers": "lots" });
-    assert!(app(Value::Null, Value::Null, host.clone()).scaling_fault.unwrap().contains("lots"));
-    assert_eq!(app(json!("{\"max_workers\":3}"), Value::Null, host).scaling_fault, None);
+    assert!(
+        app(Value::Null, Value::Null, host.clone())
+            .scaling_fault
+            .unwrap()
+            .contains("lots")
+    );
+    assert_eq!(
+        app(json!("{\"max_workers\":3}"), Value::Null, host).scaling_fault,
+        None
+    );
 }
 
 #[test]
@@ -89,18 +147,38 @@ fn the_ceiling_follows_the_cpus_the_floor_and_both_names() {
     assert_eq!(ceiling(json!({}), json!({})), 7);
     assert_eq!(ceiling(json!({ "max_workers": 0 }), json!({})), 8);
     assert_eq!(ceiling(json!({ "min_workers": 9 }), json!({})), 9);
-    assert_eq!(ceiling(json!({}), json!({ "max_workers": -1, "max_instances": 3 })), 3);
-    assert_eq!(ceiling(json!({ "max_instances": 2 }), json!({ "max_workers": 5 })), 2);
+    assert_eq!(
+        ceiling(json!({}), json!({ "max_workers": -1, "max_instances": 3 })),
+        3
+    );
+    assert_eq!(
+        ceiling(json!({ "max_instances": 2 }), json!({ "max_workers": 5 })),
+        2
+    );
 }
 
 #[test]
 fn a_bad_task_is_named_and_the_others_are_kept() {
     let task = |name, cron, zone| json!({ "name": name, "cron": cron, "timezone": zone, "command": "true" });
-    let tasks =
-        [task("a", "61 * * * *", "UTC"), task("b", "0 0 * * *", "Mars/Base"), task("c", "0 0 * * *", "europe/london")];
+    let tasks = [
+        task("a", "61 * * * *", "UTC"),
+        task("b", "0 0 * * *", "Mars/Base"),
+        task("c", "0 0 * * *", "europe/london"),
+    ];
     let parsed = app(Value::Null, json!({ "tasks": tasks }), json!({}));
-    assert_eq!(parsed.tasks.iter().map(|task| &task.keys.name).collect::<Vec<_>>(), ["c"]);
-    assert!(parsed.mistakes[0].message.starts_with("app \"web\", task \"a\": cron"));
+    assert_eq!(
+        parsed
+            .tasks
+            .iter()
+            .map(|task| &task.keys.name)
+            .collect::<Vec<_>>(),
+        ["c"]
+    );
+    assert!(
+        parsed.mistakes[0]
+            .message
+            .starts_with("app \"web\", task \"a\": cron")
+    );
     assert!(parsed.mistakes[1].message.contains("Mars/Base"));
     assert_eq!(parsed.scaling_fault, None);
 }
@@ -108,13 +186,20 @@ fn a_bad_task_is_named_and_the_others_are_kept() {
 #[test]
 fn random_input_is_accepted_or_reported_and_never_panics() {
     let pieces = [
-        "-", "1", "0", ".", "e9", "%", " ", "\"", "'", "é", "İ", "nan", "inf", "s", "m", "*", "/", ",", "[", "{",
-        "s3://", "http://", "\0", "L", "#",
+        "-", "1", "0", ".", "e9", "%", " ", "\"", "'", "é", "İ", "nan", "inf", "s", "m", "*", "/",
+        ",", "[", "{", "s3://", "http://", "\0", "L", "#",
     ];
     let mut random = fastrand::Rng::with_seed(7);
-    let keys: Vec<_> = defaults().map(|(key, _)| key).chain(["tasks", "ready_url", "drain_order", "é"]).collect();
+    let keys: Vec<_> = defaults()
+        .map(|(key, _)| key)
+        .chain(["tasks", "ready_url", "drain_order", "é"])
+        .collect();
     for _ in 0..5000 {
-        let mut noise = || (0..random.usize(..8)).map(|_| pieces[random.usize(..pieces.len())]).collect::<String>();
+        let mut noise = || {
+            (0..random.usize(..8))
+                .map(|_| pieces[random.usize(..pieces.len())])
+                .collect::<String>()
+        };
         let (value, cron) = (noise(), [noise(), noise(), "* * *".into()].join(" "));
         let block = json!({ keys[random.usize(..keys.len())]: value });
         let typed = settings(block.clone());
@@ -123,7 +208,11 @@ fn random_input_is_accepted_or_reported_and_never_panics() {
         for (autoscale, lifecycle) in [(block.clone(), task), (json!(value), block)] {
             let parsed = AppSettings::parse("web", &autoscale, &lifecycle, &typed);
             assert!(
-                parsed.scaling.floor() >= 1 && parsed.mistakes.iter().all(|mistake| mistake.message.contains("web"))
+                parsed.scaling.floor() >= 1
+                    && parsed
+                        .mistakes
+                        .iter()
+                        .all(|mistake| mistake.message.contains("web"))
             );
         }
     }

@@ -16,7 +16,11 @@ const MOST_SECONDS: f64 = 604_800.0;
 /// Drops the spaces around a value, and the quotes that `pm2 multiset` leaves on it.
 pub fn unquoted(text: &str) -> &str {
     let text = text.trim();
-    let inside = |quote| text.strip_prefix(quote)?.strip_suffix(quote).filter(|inner| !inner.contains(quote));
+    let inside = |quote| {
+        text.strip_prefix(quote)?
+            .strip_suffix(quote)
+            .filter(|inner| !inner.contains(quote))
+    };
     inside('"').or_else(|| inside('\'')).map_or(text, str::trim)
 }
 
@@ -36,9 +40,20 @@ pub fn verbatim(text: &str) -> Parsed<String> {
 
 pub fn one_of<T: Clone>(text: &str, choices: &[(&str, T)]) -> Parsed<T> {
     let typed = keyword(text);
-    choices.iter().find(|(name, _)| *name == typed).map(|(_, value)| value.clone()).ok_or_else(|| {
-        format!("must be one of {}", choices.iter().map(|(name, _)| *name).collect::<Vec<_>>().join(", "))
-    })
+    choices
+        .iter()
+        .find(|(name, _)| *name == typed)
+        .map(|(_, value)| value.clone())
+        .ok_or_else(|| {
+            format!(
+                "must be one of {}",
+                choices
+                    .iter()
+                    .map(|(name, _)| *name)
+                    .collect::<Vec<_>>()
+                    .join(", ")
+            )
+        })
 }
 
 pub fn switch(text: &str) -> Parsed<bool> {
@@ -54,7 +69,10 @@ pub fn is_off(text: &str) -> bool {
 }
 
 fn number(text: &str, least: f64, most: f64) -> Option<f64> {
-    unquoted(text).parse().ok().filter(|value| (least..=most).contains(value))
+    unquoted(text)
+        .parse()
+        .ok()
+        .filter(|value| (least..=most).contains(value))
 }
 
 fn whole(text: &str, least: f64, most: f64) -> Parsed<f64> {
@@ -99,13 +117,25 @@ pub fn period(text: &str) -> Parsed<Duration> {
 }
 
 pub fn pause_or_auto(text: &str) -> Parsed<Option<Duration>> {
-    if keyword(text) == "auto" { Ok(None) } else { pause(text).map(Some).map_err(|rule| rule + ", or auto") }
+    if keyword(text) == "auto" {
+        Ok(None)
+    } else {
+        pause(text).map(Some).map_err(|rule| rule + ", or auto")
+    }
 }
 
 pub fn names(text: &str) -> Parsed<Vec<String>> {
     let text = unquoted(text);
-    let text = text.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text);
-    Ok(text.split([',', ';', '\n']).map(unquoted).filter(|name| !name.is_empty()).map(str::to_owned).collect())
+    let text = text
+        .strip_prefix('[')
+        .and_then(|rest| rest.strip_suffix(']'))
+        .unwrap_or(text);
+    Ok(text
+        .split([',', ';', '\n'])
+        .map(unquoted)
+        .filter(|name| !name.is_empty())
+        .map(str::to_owned)
+        .collect())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -120,11 +150,13 @@ pub fn ceiling(text: &str) -> Parsed<Ceiling> {
     if keyword(text) == "max" {
         return Ok(Ceiling::AllCpus);
     }
-    Ok(match whole(text, -1.0, MOST_WORKERS).map_err(|rule| rule + ", or max")? as i64 {
-        -1 => Ceiling::Default,
-        0 => Ceiling::AllCpus,
-        workers => Ceiling::Workers(workers as usize),
-    })
+    Ok(
+        match whole(text, -1.0, MOST_WORKERS).map_err(|rule| rule + ", or max")? as i64 {
+            -1 => Ceiling::Default,
+            0 => Ceiling::AllCpus,
+            workers => Ceiling::Workers(workers as usize),
+        },
+    )
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -138,9 +170,14 @@ pub fn scaling_mode(text: &str) -> Parsed<ScalingMode> {
     match switch(text) {
         Ok(true) => Ok(ScalingMode::On),
         Ok(false) => Ok(ScalingMode::Off),
-        Err(_) => {
-            one_of(text, &[("on", ScalingMode::On), ("observe", ScalingMode::Observe), ("off", ScalingMode::Off)])
-        }
+        Err(_) => one_of(
+            text,
+            &[
+                ("on", ScalingMode::On),
+                ("observe", ScalingMode::Observe),
+                ("off", ScalingMode::Off),
+            ],
+        ),
     }
 }
 
@@ -160,7 +197,15 @@ pub fn provider(text: &str) -> Parsed<Option<Provider>> {
         _ => text,
     };
     let [aws, alibaba, none] = [Provider::Aws, Provider::Alibaba, Provider::None].map(Some);
-    one_of(name, &[("auto", None), ("aws", aws), ("alibaba", alibaba), ("none", none)])
+    one_of(
+        name,
+        &[
+            ("auto", None),
+            ("aws", aws),
+            ("alibaba", alibaba),
+            ("none", none),
+        ],
+    )
 }
 
 fn address(text: &str, schemes: &[&str], rule: &str) -> Parsed<Option<Url>> {
@@ -168,12 +213,18 @@ fn address(text: &str, schemes: &[&str], rule: &str) -> Parsed<Option<Url>> {
     if text.is_empty() {
         return Ok(None);
     }
-    let url = Url::parse(text).ok().filter(|url| schemes.contains(&url.scheme()) && url.has_host());
+    let url = Url::parse(text)
+        .ok()
+        .filter(|url| schemes.contains(&url.scheme()) && url.has_host());
     url.map(Some).ok_or_else(|| rule.to_owned())
 }
 
 pub fn web_address(text: &str) -> Parsed<Option<Url>> {
-    address(text, &["http", "https"], "must be an address that starts with http:// or https://")
+    address(
+        text,
+        &["http", "https"],
+        "must be an address that starts with http:// or https://",
+    )
 }
 
 pub fn probe_address(text: &str) -> Parsed<Option<Url>> {
@@ -194,20 +245,38 @@ pub struct StoreAddress {
 }
 
 pub fn store_address(text: &str) -> Parsed<Option<StoreAddress>> {
-    const RULE: &str =
-        "must be s3://bucket/prefix or oss://bucket/prefix, with ?region=NAME if the bucket is elsewhere";
-    let Some(url) = address(text, &["s3", "oss"], RULE)? else { return Ok(None) };
-    let plain = |name: &str| name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter));
+    const RULE: &str = "must be s3://bucket/prefix or oss://bucket/prefix, with ?region=NAME if the bucket is elsewhere";
+    let Some(url) = address(text, &["s3", "oss"], RULE)? else {
+        return Ok(None);
+    };
+    let plain = |name: &str| {
+        name.chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
+    };
     let bucket = url.host_str().unwrap_or_default().to_lowercase();
-    let region = url.query_pairs().find(|(key, _)| key == "region").map(|(_, region)| region.to_lowercase());
-    if !plain(&bucket) || !region.as_deref().is_none_or(plain) || url.query().is_some() != region.is_some() {
+    let region = url
+        .query_pairs()
+        .find(|(key, _)| key == "region")
+        .map(|(_, region)| region.to_lowercase());
+    if !plain(&bucket)
+        || !region.as_deref().is_none_or(plain)
+        || url.query().is_some() != region.is_some()
+    {
         return Err(RULE.into());
     }
     let path = percent_encoding::percent_decode_str(url.path()).decode_utf8_lossy();
     Ok(Some(StoreAddress {
-        provider: if url.scheme() == "s3" { Provider::Aws } else { Provider::Alibaba },
+        provider: if url.scheme() == "s3" {
+            Provider::Aws
+        } else {
+            Provider::Alibaba
+        },
         bucket,
-        prefix: path.split('/').filter(|part| !part.is_empty()).map(|part| format!("{part}/")).collect(),
+        prefix: path
+            .split('/')
+            .filter(|part| !part.is_empty())
+            .map(|part| format!("{part}/"))
+            .collect(),
         region,
     }))
 }
@@ -219,10 +288,21 @@ pub fn hooks(text: &str) -> Parsed<HookSetting> {
     if keyword(text) == "auto" {
         return Ok(HookSetting::Auto);
     }
-    let named: Vec<_> = names(text)?.iter().flat_map(|name| name.split_whitespace()).map(str::to_owned).collect();
+    let named: Vec<_> = names(text)?
+        .iter()
+        .flat_map(|name| name.split_whitespace())
+        .map(str::to_owned)
+        .collect();
     let allowed = |letter: char| letter.is_alphanumeric() || "-_/.".contains(letter);
-    if named.is_empty() || named.iter().any(|name| name.len() > 255 || !name.chars().all(allowed)) {
-        return Err("must be auto, off, or hook names (letters, digits and - _ / .) separated by commas".into());
+    if named.is_empty()
+        || named
+            .iter()
+            .any(|name| name.len() > 255 || !name.chars().all(allowed))
+    {
+        return Err(
+            "must be auto, off, or hook names (letters, digits and - _ / .) separated by commas"
+                .into(),
+        );
     }
     Ok(HookSetting::Named(named))
 }
@@ -240,10 +320,17 @@ pub fn port(text: &str) -> Parsed<Option<u16>> {
     if is_off(text) {
         return Ok(None);
     }
-    whole(text, 1.0, 65_535.0).map(|port| Some(port as u16)).map_err(|rule| rule + ", or off")
+    whole(text, 1.0, 65_535.0)
+        .map(|port| Some(port as u16))
+        .map_err(|rule| rule + ", or off")
 }
 
 pub fn listen_address(text: &str) -> Parsed<IpAddr> {
-    let text = if keyword(text) == "localhost" { "127.0.0.1" } else { unquoted(text).trim_matches(['[', ']']) };
-    text.parse().map_err(|_| "must be an IP address, such as 127.0.0.1 or 0.0.0.0".into())
+    let text = if keyword(text) == "localhost" {
+        "127.0.0.1"
+    } else {
+        unquoted(text).trim_matches(['[', ']'])
+    };
+    text.parse()
+        .map_err(|_| "must be an IP address, such as 127.0.0.1 or 0.0.0.0".into())
 }

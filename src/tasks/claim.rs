@@ -38,24 +38,46 @@ pub struct Claim {
 
 impl Claim {
     pub fn new(token: &str, holder: &str, now: Time) -> Self {
-        Claim { version: FORMAT_VERSION, token: token.to_owned(), holder: holder.to_owned(), claimed_at: now }
+        Claim {
+            version: FORMAT_VERSION,
+            token: token.to_owned(),
+            holder: holder.to_owned(),
+            claimed_at: now,
+        }
     }
 
     /// `app` is empty for `run-on-leader`; no app's name encodes to the segment used then.
     pub fn key(app: &str, task: &str, slot: Time) -> String {
-        let app = if app.is_empty() { "run.on.leader".into() } else { path_segment(app) };
-        format!("{app}/{}/{}", path_segment(task), slot.format("%Y%m%dT%H%M%SZ"))
+        let app = if app.is_empty() {
+            "run.on.leader".into()
+        } else {
+            path_segment(app)
+        };
+        format!(
+            "{app}/{}/{}",
+            path_segment(task),
+            slot.format("%Y%m%dT%H%M%SZ")
+        )
     }
 
     pub async fn attempt(&self, store: &dyn ClaimStore, key: &str) -> Claimed {
-        let written = store.create(key, &serde_json::to_vec(self).unwrap_or_default()).await;
+        let written = store
+            .create(key, &serde_json::to_vec(self).unwrap_or_default())
+            .await;
         if written == Ok(true) {
             return Claimed::Won;
         }
         // "It exists" may be about our own write whose reply was lost, so only the stored token settles it.
-        match store.read(key).await.map(|body| serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default()) {
+        match store
+            .read(key)
+            .await
+            .map(|body| serde_json::from_slice::<serde_json::Value>(&body).unwrap_or_default())
+        {
             Ok(stored) if stored["token"] == self.token => Claimed::Won,
-            Ok(stored) => Claimed::Lost(crate::text::excerpt(stored["holder"].as_str().unwrap_or("another host"), 80)),
+            Ok(stored) => Claimed::Lost(crate::text::excerpt(
+                stored["holder"].as_str().unwrap_or("another host"),
+                80,
+            )),
             Err(cause) => Claimed::Undecided(written.err().unwrap_or(cause)),
         }
     }
@@ -63,6 +85,12 @@ impl Claim {
 
 #[test]
 fn the_key_of_a_slot_never_changes() {
-    assert_eq!(Claim::key("my web", "a/b", Time(86_400_000)), "my%20web/a%2Fb/19700102T000000Z");
-    assert_eq!(Claim::key("", "digest", Time(0)), "run.on.leader/digest/19700101T000000Z");
+    assert_eq!(
+        Claim::key("my web", "a/b", Time(86_400_000)),
+        "my%20web/a%2Fb/19700102T000000Z"
+    );
+    assert_eq!(
+        Claim::key("", "digest", Time(0)),
+        "run.on.leader/digest/19700101T000000Z"
+    );
 }

@@ -33,7 +33,10 @@ pub struct Fleet {
 #[derive(Clone, Debug)]
 pub enum View {
     OffCloud,
-    Outside { confirmed_for: Duration, was_member: bool },
+    Outside {
+        confirmed_for: Duration,
+        was_member: bool,
+    },
     Member(Fleet),
     Unreadable(String),
 }
@@ -58,17 +61,31 @@ pub fn standing(view: &View, own_id: &str, phase: Phase) -> Standing {
         reason: reason.to_owned(),
     };
     let standing = match view {
-        View::OffCloud => alone(Some(true), Some(0), "this host leads itself, since it is not on a known cloud"),
-        View::Outside { was_member: true, .. } => alone(Some(false), None, "this host has left its group"),
-        View::Outside { confirmed_for, .. } if *confirmed_for >= OUTSIDE_CONFIRMED_AFTER => {
-            alone(Some(true), Some(0), "this host leads itself, since it has been in no group for five minutes")
-        }
-        View::Outside { .. } => {
-            alone(None, Some(0), "this host is in no group so far; it leads itself after five minutes of that")
-        }
+        View::OffCloud => alone(
+            Some(true),
+            Some(0),
+            "this host leads itself, since it is not on a known cloud",
+        ),
+        View::Outside {
+            was_member: true, ..
+        } => alone(Some(false), None, "this host has left its group"),
+        View::Outside { confirmed_for, .. } if *confirmed_for >= OUTSIDE_CONFIRMED_AFTER => alone(
+            Some(true),
+            Some(0),
+            "this host leads itself, since it has been in no group for five minutes",
+        ),
+        View::Outside { .. } => alone(
+            None,
+            Some(0),
+            "this host is in no group so far; it leads itself after five minutes of that",
+        ),
         View::Unreadable(cause) => Standing {
             scope: Scope::Unknown,
-            ..alone(None, Some(LAST_RANK), &format!("the member list cannot be read: {cause}"))
+            ..alone(
+                None,
+                Some(LAST_RANK),
+                &format!("the member list cannot be read: {cause}"),
+            )
         },
         View::Member(fleet) => among(fleet, own_id, phase == Phase::InService),
     };
@@ -86,12 +103,23 @@ pub fn standing(view: &View, own_id: &str, phase: Phase) -> Standing {
 }
 
 fn among(fleet: &Fleet, own_id: &str, in_service: bool) -> Standing {
-    let candidates = || fleet.serving.iter().filter(|id| in_service || *id != own_id);
+    let candidates = || {
+        fleet
+            .serving
+            .iter()
+            .filter(|id| in_service || *id != own_id)
+    };
     let leader = candidates().min();
-    let ahead = candidates().filter(|id| id.as_str() < own_id).take(LAST_RANK as usize).count() as u32;
+    let ahead = candidates()
+        .filter(|id| id.as_str() < own_id)
+        .take(LAST_RANK as usize)
+        .count() as u32;
     let listed = candidates().any(|id| id == own_id);
     let reason = match leader {
-        Some(leader) => format!("{leader} has the lowest id among the healthy, in-service members of {}", fleet.name),
+        Some(leader) => format!(
+            "{leader} has the lowest id among the healthy, in-service members of {}",
+            fleet.name
+        ),
         None => format!("{} has no healthy, in-service member", fleet.name),
     };
     Standing {
@@ -114,20 +142,41 @@ mod tests {
 
     #[test]
     fn the_lowest_serving_id_leads_unless_it_is_leaving() {
-        let view =
-            View::Member(Fleet { scope: Scope::Group, name: "g".into(), serving: vec!["i-c".into(), "i-b".into()] });
+        let view = View::Member(Fleet {
+            scope: Scope::Group,
+            name: "g".into(),
+            serving: vec!["i-c".into(), "i-b".into()],
+        });
         assert_eq!(place(&view, "i-b", Phase::InService), (Some(true), Some(0)));
-        assert_eq!(place(&view, "i-c", Phase::InService), (Some(false), Some(1)));
-        assert_eq!(place(&view, "i-a", Phase::InService), (Some(false), Some(5)));
+        assert_eq!(
+            place(&view, "i-c", Phase::InService),
+            (Some(false), Some(1))
+        );
+        assert_eq!(
+            place(&view, "i-a", Phase::InService),
+            (Some(false), Some(5))
+        );
         assert_eq!(place(&view, "i-b", Phase::Leaving), (Some(false), None));
     }
 
     #[test]
     fn a_host_leads_itself_only_when_sure_that_it_is_alone() {
-        let outside = |pause, was_member| View::Outside { confirmed_for: seconds(pause), was_member };
+        let outside = |pause, was_member| View::Outside {
+            confirmed_for: seconds(pause),
+            was_member,
+        };
         assert_eq!(place(&outside(299, false), "i", Phase::InService).0, None);
-        assert_eq!(place(&outside(300, false), "i", Phase::InService).0, Some(true));
-        assert_eq!(place(&outside(900, true), "i", Phase::InService), (Some(false), None));
-        assert_eq!(place(&View::Unreadable("no".into()), "i", Phase::InService), (None, Some(5)));
+        assert_eq!(
+            place(&outside(300, false), "i", Phase::InService).0,
+            Some(true)
+        );
+        assert_eq!(
+            place(&outside(900, true), "i", Phase::InService),
+            (Some(false), None)
+        );
+        assert_eq!(
+            place(&View::Unreadable("no".into()), "i", Phase::InService),
+            (None, Some(5))
+        );
     }
 }

@@ -53,16 +53,29 @@ pub struct Ending {
 
 impl Ending {
     pub fn new(exit_code: Option<i32>, signal: Option<i32>, fault: Option<String>) -> Self {
-        Ending { version: FORMAT_VERSION, exit_code, signal, fault, ended_at: Time::now() }
+        Ending {
+            version: FORMAT_VERSION,
+            exit_code,
+            signal,
+            fault,
+            ended_at: Time::now(),
+        }
     }
 
     /// `None` for a success.
     pub fn failure(&self) -> Option<String> {
-        let name =
-            |number| Signal::try_from(number).map_or_else(|_| format!("signal {number}"), |signal| signal.to_string());
+        let name = |number| {
+            Signal::try_from(number)
+                .map_or_else(|_| format!("signal {number}"), |signal| signal.to_string())
+        };
         (self.fault.clone())
-            .or(self.signal.map(|number| format!("killed by {}", name(number))))
-            .or(self.exit_code.filter(|code| *code != 0).map(|code| format!("exit code {code}")))
+            .or(self
+                .signal
+                .map(|number| format!("killed by {}", name(number))))
+            .or(self
+                .exit_code
+                .filter(|code| *code != 0)
+                .map(|code| format!("exit code {code}")))
     }
 
     pub fn write(&self, result_file: &Path) -> io::Result<()> {
@@ -82,9 +95,18 @@ impl Handle {
     pub fn ending(&self) -> Option<Ending> {
         // In this order, since the result is written just before the process ends.
         let alive = self.process.is_alive();
-        let written = fs::read(&self.result_file).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        written
-            .or_else(|| (!alive).then(|| Ending::new(None, None, Some("its process ended and left no result".into()))))
+        let written = fs::read(&self.result_file)
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        written.or_else(|| {
+            (!alive).then(|| {
+                Ending::new(
+                    None,
+                    None,
+                    Some("its process ended and left no result".into()),
+                )
+            })
+        })
     }
 
     pub fn ask_to_stop(&self) {
@@ -106,7 +128,14 @@ pub fn serve() -> io::Result<()> {
     nix::unistd::setsid().ok();
     let job: Job = serde_json::from_reader(io::stdin().lock())?;
     let ending = run(&job).unwrap_or_else(|error| {
-        Ending::new(None, None, Some(format!("could not start in {}: {error}", job.directory.display())))
+        Ending::new(
+            None,
+            None,
+            Some(format!(
+                "could not start in {}: {error}",
+                job.directory.display()
+            )),
+        )
     });
     ending.write(&job.result_file)
 }
@@ -114,10 +143,23 @@ pub fn serve() -> io::Result<()> {
 fn run(job: &Job) -> io::Result<Ending> {
     // A full disk costs the output, not the run.
     let log = open_log(&job.log).ok();
-    let output = || log.as_ref().and_then(|file| file.try_clone().ok()).map_or_else(Stdio::null, Stdio::from);
+    let output = || {
+        log.as_ref()
+            .and_then(|file| file.try_clone().ok())
+            .map_or_else(Stdio::null, Stdio::from)
+    };
     let mut command = Command::new("/bin/sh");
-    command.arg("-c").arg(&job.command).current_dir(&job.directory).env_clear().envs(&job.environment);
-    command.stdin(Stdio::null()).stdout(output()).stderr(output()).process_group(0);
+    command
+        .arg("-c")
+        .arg(&job.command)
+        .current_dir(&job.directory)
+        .env_clear()
+        .envs(&job.environment);
+    command
+        .stdin(Stdio::null())
+        .stdout(output())
+        .stderr(output())
+        .process_group(0);
     if let Some(gid) = job.gid {
         command.gid(gid);
     }
@@ -141,7 +183,10 @@ fn run(job: &Job) -> io::Result<Ending> {
     let group = Pid::from_raw(child.id() as i32);
     killpg(group, Signal::SIGTERM).ok();
     let signalled = Instant::now();
-    while child.try_wait().is_ok() && killpg(group, None).is_ok() && signalled.elapsed() < KILL_GRACE {
+    while child.try_wait().is_ok()
+        && killpg(group, None).is_ok()
+        && signalled.elapsed() < KILL_GRACE
+    {
         std::thread::sleep(POLL);
     }
     killpg(group, Signal::SIGKILL).ok();
@@ -154,7 +199,11 @@ fn open_log(path: &Path) -> io::Result<File> {
     if fs::metadata(path).is_ok_and(|log| log.len() > LARGEST_LOG) {
         fs::rename(path, path.with_extension("log.1"))?;
     }
-    let mut log = OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
+    let mut log = OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(path)?;
     writeln!(log, "--- started {}", Time::now())?;
     Ok(log)
 }

@@ -29,7 +29,11 @@ struct Store {
 
 impl Store {
     fn fault(&self, percent: u8) -> Result<(), String> {
-        if self.is_down || self.random.borrow_mut().u8(..100) < percent { Err(String::new()) } else { Ok(()) }
+        if self.is_down || self.random.borrow_mut().u8(..100) < percent {
+            Err(String::new())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -38,13 +42,18 @@ impl ClaimStore for Store {
     async fn create(&self, key: &str, body: &[u8]) -> Result<bool, String> {
         self.fault(2)?;
         let mut objects = self.objects.borrow_mut();
-        let created = !objects.contains_key(key) && objects.insert(key.to_owned(), body.to_vec()).is_none();
+        let created =
+            !objects.contains_key(key) && objects.insert(key.to_owned(), body.to_vec()).is_none();
         self.fault(5).map(|()| created)
     }
 
     async fn read(&self, key: &str) -> Result<Vec<u8>, String> {
         self.fault(2)?;
-        self.objects.borrow().get(key).cloned().ok_or_else(String::new)
+        self.objects
+            .borrow()
+            .get(key)
+            .cloned()
+            .ok_or_else(String::new)
     }
 
     async fn check(&self) -> Result<(), String> {
@@ -88,13 +97,26 @@ struct World {
 impl World {
     fn new_host(random: &mut Rng) -> Host {
         let (id, token) = (format!("i-{:08x}", random.u32(..)), random.u64(..));
-        Host { id, skew: random.i64(-5000..5000), token, agenda: Agenda::default(), standing: None, listed_until: None }
+        Host {
+            id,
+            skew: random.i64(-5000..5000),
+            token,
+            agenda: Agenda::default(),
+            standing: None,
+            listed_until: None,
+        }
     }
 
     /// About one replacement every ten slots, and a quarter of them take the leader.
     fn churn(&mut self, now: i64) {
-        let leader = (0..HOSTS).min_by_key(|index| &self.hosts[*index].id).unwrap();
-        let victim = if self.random.u8(..4) == 0 { leader } else { self.random.usize(..HOSTS) };
+        let leader = (0..HOSTS)
+            .min_by_key(|index| &self.hosts[*index].id)
+            .unwrap();
+        let victim = if self.random.u8(..4) == 0 {
+            leader
+        } else {
+            self.random.usize(..HOSTS)
+        };
         let host = &mut self.hosts[victim];
         let event = self.random.u8(..80);
         if event < 6 {
@@ -108,15 +130,27 @@ impl World {
             _ => {}
         }
         let mut changed = self.views.is_empty();
-        for host in self.hosts.iter_mut().filter(|host| host.listed_until.is_some_and(|until| until <= now)) {
+        for host in self
+            .hosts
+            .iter_mut()
+            .filter(|host| host.listed_until.is_some_and(|until| until <= now))
+        {
             (*host, changed) = (Self::new_host(&mut self.random), true);
         }
         let listed = || {
             // Ranks stop at five, so the six lowest ids decide everything.
             let lowest: BTreeSet<_> = self.hosts.iter().map(|host| &host.id).collect();
-            Fleet { scope: Scope::Group, name: "g".into(), serving: lowest.into_iter().take(6).cloned().collect() }
+            Fleet {
+                scope: Scope::Group,
+                name: "g".into(),
+                serving: lowest.into_iter().take(6).cloned().collect(),
+            }
         };
-        self.views.push_front(if changed { Rc::new(View::Member(listed())) } else { self.views[0].clone() });
+        self.views.push_front(if changed {
+            Rc::new(View::Member(listed()))
+        } else {
+            self.views[0].clone()
+        });
         self.views.truncate(3);
     }
 
@@ -138,8 +172,13 @@ impl World {
         for slot in host.agenda.open.clone() {
             let standing = host.standing.get_or_insert_with(|| {
                 let stale = &self.views[self.random.usize(..self.views.len())];
-                let unreadable = (self.random.u8(..100) == 0).then(|| View::Unreadable(String::new()));
-                standing(unreadable.as_ref().unwrap_or(stale), &host.id, Phase::InService)
+                let unreadable =
+                    (self.random.u8(..100) == 0).then(|| View::Unreadable(String::new()));
+                standing(
+                    unreadable.as_ref().unwrap_or(stale),
+                    &host.id,
+                    Phase::InService,
+                )
             });
             let situation = Situation {
                 unavailable: None,
@@ -157,12 +196,17 @@ impl World {
                 }
                 Decision::Claim => {
                     let claim = Claim::new(&host.token.to_string(), &host.id, now);
-                    match claim.attempt(&self.store, &slot.0.to_string()).now_or_never().unwrap() {
+                    match claim
+                        .attempt(&self.store, &slot.0.to_string())
+                        .now_or_never()
+                        .unwrap()
+                    {
                         Claimed::Undecided(_) => continue,
                         // The module dies between the claim and the run; the slot is still open when it is back.
                         Claimed::Won if self.random.u16(..500) == 0 => {
-                            self.dead_tokens
-                                .insert(std::mem::replace(&mut host.token, self.random.u64(..)).to_string());
+                            self.dead_tokens.insert(
+                                std::mem::replace(&mut host.token, self.random.u64(..)).to_string(),
+                            );
                             continue;
                         }
                         claimed => claimed == Claimed::Won,
@@ -183,14 +227,21 @@ impl World {
             tally.doubled += usize::from(runs > 1);
             if runs == 0 {
                 let claim = self.store.objects.borrow().get(&slot.to_string()).cloned();
-                let token =
-                    claim.map(|body| serde_json::from_slice::<serde_json::Value>(&body).unwrap()["token"].clone());
-                let died = token.is_some_and(|token| self.dead_tokens.contains(token.as_str().unwrap()));
-                let chances = (slot + TICK..slot + CATCH_UP.as_millis() as i64).step_by(TICK as usize);
+                let token = claim.map(|body| {
+                    serde_json::from_slice::<serde_json::Value>(&body).unwrap()["token"].clone()
+                });
+                let died =
+                    token.is_some_and(|token| self.dead_tokens.contains(token.as_str().unwrap()));
+                let chances =
+                    (slot + TICK..slot + CATCH_UP.as_millis() as i64).step_by(TICK as usize);
                 tally.missed += 1;
                 tally.winner_died += usize::from(died);
-                tally.store_down +=
-                    usize::from(!died && chances.into_iter().all(|tick| self.down_ticks.contains(&tick)));
+                tally.store_down += usize::from(
+                    !died
+                        && chances
+                            .into_iter()
+                            .all(|tick| self.down_ticks.contains(&tick)),
+                );
             }
         }
         tally
@@ -202,7 +253,11 @@ fn simulate(has_store: bool) -> Tally {
     let schedule = Schedule::parse("* * * * *", "UTC").unwrap();
     let mut world = World {
         hosts: (0..HOSTS).map(|_| World::new_host(&mut random)).collect(),
-        store: Store { objects: RefCell::default(), random: random.fork().into(), is_down: false },
+        store: Store {
+            objects: RefCell::default(),
+            random: random.fork().into(),
+            is_down: false,
+        },
         random,
         views: VecDeque::new(),
         has_store,
@@ -234,11 +289,17 @@ fn a_claim_store_never_doubles_a_slot_and_misses_only_for_a_stated_reason() {
     let tally = simulate(true);
     assert_eq!(tally.doubled, 0);
     assert_eq!(tally.missed, tally.winner_died + tally.store_down);
-    assert!(tally.winner_died > 0 && tally.store_down > 0 && tally.missed < 100, "{tally:?}");
+    assert!(
+        tally.winner_died > 0 && tally.store_down > 0 && tally.missed < 100,
+        "{tally:?}"
+    );
 }
 
 #[test]
 fn the_member_list_alone_both_doubles_and_misses_some_slots() {
     let tally = simulate(false);
-    assert!((1..500).contains(&tally.doubled) && (1..1000).contains(&tally.missed), "{tally:?}");
+    assert!(
+        (1..500).contains(&tally.doubled) && (1..1000).contains(&tally.missed),
+        "{tally:?}"
+    );
 }

@@ -54,7 +54,13 @@ pub fn latest_start(catch_up: Duration, takeover: Option<Duration>) -> Duration 
 }
 
 pub fn decide(due: Time, situation: &Situation, now: Time) -> Decision {
-    let Situation { standing, has_store, running_since, takeover, .. } = *situation;
+    let Situation {
+        standing,
+        has_store,
+        running_since,
+        takeover,
+        ..
+    } = *situation;
     let claims = has_store && standing.is_some();
     if now.since(due) > latest_start(situation.catch_up, claims.then_some(takeover)) {
         return Decision::TooLate;
@@ -69,10 +75,19 @@ pub fn decide(due: Time, situation: &Situation, now: Time) -> Decision {
         // An older slot is being caught up, and this one takes its turn.
         _ if running_since.is_some() => Decision::Wait,
         None => Decision::Run,
-        Some(Standing { rank: Some(rank), .. }) if claims && now < due + takeover * *rank => Decision::Wait,
+        Some(Standing {
+            rank: Some(rank), ..
+        }) if claims && now < due + takeover * *rank => Decision::Wait,
         Some(Standing { rank: Some(_), .. }) if claims => Decision::Claim,
-        Some(Standing { is_leader: Some(true), .. }) => Decision::Run,
-        Some(Standing { is_leader: Some(false), reason, .. }) => Decision::Skip(format!("not the leader: {reason}")),
+        Some(Standing {
+            is_leader: Some(true),
+            ..
+        }) => Decision::Run,
+        Some(Standing {
+            is_leader: Some(false),
+            reason,
+            ..
+        }) => Decision::Skip(format!("not the leader: {reason}")),
         Some(_) if now.since(due) > UNCLAIMED_PATIENCE => Decision::TooLate,
         Some(Standing { reason, .. }) => Decision::Retry(reason.clone()),
     }

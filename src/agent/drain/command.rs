@@ -23,8 +23,10 @@ impl Tick<'_> {
                     handle.ask_to_stop();
                 }
                 forget(handle.clone());
-                let failure =
-                    ending.map_or_else(|| Some("cut short, to keep the deadline".into()), |ending| ending.failure());
+                let failure = ending.map_or_else(
+                    || Some("cut short, to keep the deadline".into()),
+                    |ending| ending.failure(),
+                );
                 failure.map(|failure| format!("{failure}; its output is in {}", log.display()))
             }
             None if command.is_empty() => None,
@@ -53,13 +55,18 @@ impl Tick<'_> {
         for (name, value) in [
             ("CAUSE", word(report.cause)),
             ("DEADLINE", report.deadline.to_string()),
-            ("INSTANCE_ID", self.agent.sight.instance_id().unwrap_or_default()),
+            (
+                "INSTANCE_ID",
+                self.agent.sight.instance_id().unwrap_or_default(),
+            ),
         ] {
             environment.insert(format!("PM2_LIFECYCLE_{name}"), value);
         }
         Job {
             command: command.to_owned(),
-            directory: std::env::home_dir().filter(|home| home.is_dir()).unwrap_or_else(|| "/".into()),
+            directory: std::env::home_dir()
+                .filter(|home| home.is_dir())
+                .unwrap_or_else(|| "/".into()),
             environment,
             uid: None,
             gid: None,

@@ -33,7 +33,9 @@ const LIST_AGE_WHILE_STOPPING: Duration = millis(300);
 pub fn follow_machine(agent: &Agent) {
     let wanted = agent.life.get().machine.drain();
     let mut record = agent.drain.get_mut();
-    let is_over = |progress: &mut Progress| wanted.is_none_or(|drain| drain.started != progress.report.started_at);
+    let is_over = |progress: &mut Progress| {
+        wanted.is_none_or(|drain| drain.started != progress.report.started_at)
+    };
     let ended = record.progress.take_if(is_over);
     match (wanted, &mut record.progress) {
         (None, _) if ended.is_none() => return,
@@ -43,10 +45,18 @@ pub fn follow_machine(agent: &Agent) {
         }
         (Some(_), Some(_)) => return,
         (Some(drain), progress) => {
-            info!("draining because of {}, to be done by {}", word(drain.cause), drain.deadline());
+            info!(
+                "draining because of {}, to be done by {}",
+                word(drain.cause),
+                drain.deadline()
+            );
             let report = DrainReport {
                 cause: drain.cause,
-                step: if drain.finished { Step::Done } else { Step::TurnAway },
+                step: if drain.finished {
+                    Step::Done
+                } else {
+                    Step::TurnAway
+                },
                 started_at: drain.started,
                 deadline: drain.deadline(),
                 finished_at: drain.finished.then(Time::now),
@@ -81,7 +91,10 @@ pub async fn run(agent: &'static Agent) {
         };
         // The course may have changed during that tick, with nobody listening.
         let missed = agent.phase().is_going() && pause > SLOW_TICK;
-        agent.course.next_change(if missed { Duration::ZERO } else { pause }).await;
+        agent
+            .course
+            .next_change(if missed { Duration::ZERO } else { pause })
+            .await;
     }
 }
 
@@ -96,38 +109,75 @@ struct Tick<'a> {
 
 /// Returns the pause before the next tick.
 async fn advance(agent: &'static Agent) -> Duration {
-    let step = agent.drain.get().progress.as_ref().map(|progress| progress.report.step);
-    let fresh = agent.fresh_apps(if step == Some(Step::StopApps) { LIST_AGE_WHILE_STOPPING } else { seconds(1) }).await;
+    let step = agent
+        .drain
+        .get()
+        .progress
+        .as_ref()
+        .map(|progress| progress.report.step);
+    let fresh = agent
+        .fresh_apps(if step == Some(Step::StopApps) {
+            LIST_AGE_WHILE_STOPPING
+        } else {
+            seconds(1)
+        })
+        .await;
     let apps = agent.apps();
     if !agent.phase().is_going() {
         return Duration::ZERO;
     }
     let progress = agent.drain.get().progress.clone();
-    if progress.as_ref().is_none_or(|progress| progress.report.step < Step::StopApps) {
+    if progress
+        .as_ref()
+        .is_none_or(|progress| progress.report.step < Step::StopApps)
+    {
         stop_early_apps(agent, &apps);
     }
-    let Some(progress) = progress else { return SLOW_TICK };
+    let Some(progress) = progress else {
+        return SLOW_TICK;
+    };
 
-    let tiers = apps.tiers(|app| app.active().next().is_some() || agent.drain.get().stops.contains_key(&app.name));
-    let DrainReport { step, started_at, deadline, .. } = progress.report;
-    let tick = Tick { agent, plan: Plan::new(started_at, deadline, &needs(agent, &tiers)), progress, tiers };
+    let tiers = apps.tiers(|app| {
+        app.active().next().is_some() || agent.drain.get().stops.contains_key(&app.name)
+    });
+    let DrainReport {
+        step,
+        started_at,
+        deadline,
+        ..
+    } = progress.report;
+    let tick = Tick {
+        agent,
+        plan: Plan::new(started_at, deadline, &needs(agent, &tiers)),
+        progress,
+        tiers,
+    };
     let host = &agent.settings.host;
     let (is_done, next) = match step {
         Step::TurnAway => (tick.turn_traffic_away().await, Step::Settle),
         Step::Settle => (tick.settle().await, Step::FinishWork),
         Step::FinishWork => (tick.finish_work(), Step::BeforeCommand),
         Step::BeforeCommand => (
-            tick.run_command("before_drain_command", &host.before_drain_command, tick.plan.before_command_end),
+            tick.run_command(
+                "before_drain_command",
+                &host.before_drain_command,
+                tick.plan.before_command_end,
+            ),
             Step::StopApps,
         ),
         // An old list may lack an app, so it ends the step only when time is up.
-        Step::StopApps => {
-            (tick.stop_tiers() && (fresh.is_some() || Time::now() >= tick.plan.kill_at), Step::AfterCommand)
-        }
+        Step::StopApps => (
+            tick.stop_tiers() && (fresh.is_some() || Time::now() >= tick.plan.kill_at),
+            Step::AfterCommand,
+        ),
         Step::AfterCommand => {
             tick.stop_revivals();
             (
-                tick.run_command("after_drain_command", &host.after_drain_command, tick.plan.after_command_end),
+                tick.run_command(
+                    "after_drain_command",
+                    &host.after_drain_command,
+                    tick.plan.after_command_end,
+                ),
                 Step::Done,
             )
         }
@@ -160,17 +210,32 @@ fn is_early(managed: &Managed) -> bool {
 
 /// An early app that is already stopping needs no time kept for it.
 fn needs(agent: &Agent, tiers: &[Vec<&Managed>]) -> Needs {
-    let counts = |managed: &&Managed| !is_early(managed) || !agent.drain.get().stops.contains_key(&managed.app.name);
-    let tiers: Vec<Vec<&Managed>> = tiers.iter().map(|tier| tier.iter().copied().filter(counts).collect()).collect();
+    let counts = |managed: &&Managed| {
+        !is_early(managed) || !agent.drain.get().stops.contains_key(&managed.app.name)
+    };
+    let tiers: Vec<Vec<&Managed>> = tiers
+        .iter()
+        .map(|tier| tier.iter().copied().filter(counts).collect())
+        .collect();
     stopping_needs(&tiers, &agent.settings)
 }
 
 fn stop_early_apps(agent: &'static Agent, apps: &Apps) {
-    let is_free =
-        |managed: &&Managed| !managed.app.workers.iter().any(|worker| agent.ledger.get().occupies(worker.pid));
+    let is_free = |managed: &&Managed| {
+        !managed
+            .app
+            .workers
+            .iter()
+            .any(|worker| agent.ledger.get().occupies(worker.pid))
+    };
     stopping::hold_down(
         agent,
-        &apps.all.iter().filter(|managed| is_early(managed)).filter(is_free).collect::<Vec<_>>(),
+        &apps
+            .all
+            .iter()
+            .filter(|managed| is_early(managed))
+            .filter(is_free)
+            .collect::<Vec<_>>(),
         None,
     );
 }
@@ -178,8 +243,12 @@ fn stop_early_apps(agent: &'static Agent, apps: &Apps) {
 impl Tick<'_> {
     /// Does nothing if the drain was undone while the tick waited for a call.
     fn update(&self, change: impl FnOnce(&mut Progress)) {
-        let is_ours = |progress: &&mut Progress| progress.report.started_at == self.progress.report.started_at;
-        self.agent.drain.update(|record| record.progress.as_mut().filter(is_ours).map(change));
+        let is_ours = |progress: &&mut Progress| {
+            progress.report.started_at == self.progress.report.started_at
+        };
+        self.agent
+            .drain
+            .update(|record| record.progress.as_mut().filter(is_ours).map(change));
     }
 
     /// Adds a line to the report, once.
@@ -193,8 +262,17 @@ impl Tick<'_> {
     }
 
     fn finish_work(&self) -> bool {
-        let workers = self.tiers.iter().flatten().flat_map(|managed| managed.app.active()).map(|worker| worker.pid);
-        let connections = match self.progress.turned_away.is_some_and(TurnedAway::ends_connections) {
+        let workers = self
+            .tiers
+            .iter()
+            .flatten()
+            .flat_map(|managed| managed.app.active())
+            .map(|worker| worker.pid);
+        let connections = match self
+            .progress
+            .turned_away
+            .is_some_and(TurnedAway::ends_connections)
+        {
             true => inbound_connections(&ProcessTable::snapshot().trees(workers)),
             false => 0,
         };
@@ -203,10 +281,15 @@ impl Tick<'_> {
         }
 
         if connections > 0 {
-            self.note(format!("no time was left to wait for {}", counted(connections, "open connection")));
+            self.note(format!(
+                "no time was left to wait for {}",
+                counted(connections, "open connection")
+            ));
         }
         // A drill shows what would be cut short, and cuts nothing.
-        let cut_short = self.agent.cut_tasks_short(self.progress.report.cause != Cause::Drill);
+        let cut_short = self
+            .agent
+            .cut_tasks_short(self.progress.report.cause != Cause::Drill);
         self.update(|progress| progress.report.tasks_cut_short = cut_short);
         true
     }
@@ -216,7 +299,13 @@ impl Tick<'_> {
         let (now, kill_at) = (Time::now(), self.plan.kill_at);
         stopping::hold_down(
             self.agent,
-            &self.tiers.iter().flatten().filter(|managed| is_early(managed)).copied().collect::<Vec<_>>(),
+            &self
+                .tiers
+                .iter()
+                .flatten()
+                .filter(|managed| is_early(managed))
+                .copied()
+                .collect::<Vec<_>>(),
             Some(kill_at),
         );
 
@@ -243,20 +332,43 @@ impl Tick<'_> {
     }
 
     fn finish(&self) {
-        let Some(report) = self.agent.drain.get().report() else { return };
-        let report = DrainReport { step: Step::Done, finished_at: Some(Time::now()), ..report };
+        let Some(report) = self.agent.drain.get().report() else {
+            return;
+        };
+        let report = DrainReport {
+            step: Step::Done,
+            finished_at: Some(Time::now()),
+            ..report
+        };
         self.update(|progress| progress.report = report.clone());
-        self.agent.count("drains_total", &[("cause", &word(report.cause))]);
+        self.agent
+            .count("drains_total", &[("cause", &word(report.cause))]);
         let took = spoken(Time::now().since(report.started_at));
-        let text = format!("drained in {took} because of {}: {}", word(report.cause), summary(&report));
-        self.agent.announce(Alert::DrainReport, EventKind::Drain, text, &report);
-        self.agent.tell_machine(|machine, _| machine.drain_finished(report.started_at));
+        let text = format!(
+            "drained in {took} because of {}: {}",
+            word(report.cause),
+            summary(&report)
+        );
+        self.agent
+            .announce(Alert::DrainReport, EventKind::Drain, text, &report);
+        self.agent
+            .tell_machine(|machine, _| machine.drain_finished(report.started_at));
     }
 }
 
 fn summary(report: &DrainReport) -> String {
-    let apps = report.apps.iter().map(|app| format!("{:?} {}", app.name, app.outcome()));
-    let tasks = report.tasks_cut_short.iter().map(|task| format!("task {task:?} was cut short"));
+    let apps = report
+        .apps
+        .iter()
+        .map(|app| format!("{:?} {}", app.name, app.outcome()));
+    let tasks = report
+        .tasks_cut_short
+        .iter()
+        .map(|task| format!("task {task:?} was cut short"));
     let parts: Vec<String> = apps.chain(tasks).collect();
-    if parts.is_empty() { "no app was running".into() } else { parts.join(", ") }
+    if parts.is_empty() {
+        "no app was running".into()
+    } else {
+        parts.join(", ")
+    }
 }

@@ -84,7 +84,10 @@ impl Record {
         Some(if report.finished_at.is_some() {
             report
         } else {
-            DrainReport { apps: self.stops.iter().map(stop).collect(), ..report }
+            DrainReport {
+                apps: self.stops.iter().map(stop).collect(),
+                ..report
+            }
         })
     }
 
@@ -94,7 +97,11 @@ impl Record {
         if std::mem::replace(&mut self.saved_at, saved_at) != saved_at {
             self.saved_as_stopped.clear();
         }
-        if let Some(owed) = self.owed.remove(app).filter(|owed| saved_at >= Some(owed.since)) {
+        if let Some(owed) = self
+            .owed
+            .remove(app)
+            .filter(|owed| saved_at >= Some(owed.since))
+        {
             self.saved_as_stopped.insert(app.to_owned(), owed);
         }
     }
@@ -111,6 +118,9 @@ impl Record {
     }
 
     pub fn only_stopped_apps(self) -> Self {
-        Record { owed: self.owed, ..Record::default() }
+        Record {
+            owed: self.owed,
+            ..Record::default()
+        }
     }
 }

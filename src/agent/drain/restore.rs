@@ -57,12 +57,18 @@ impl Restoring {
         let elapsed = self.began.get_or_insert_with(Instant::now).elapsed();
 
         let is_urgent = !owed.is_empty() && elapsed < READINESS_PATIENCE;
-        let apps = agent.fresh_apps(if is_urgent { TICK } else { listing::AT_REST }).await;
-        let Some(apps) = apps.filter(|_| !agent.phase().is_going()) else { return TICK };
+        let apps = agent
+            .fresh_apps(if is_urgent { TICK } else { listing::AT_REST })
+            .await;
+        let Some(apps) = apps.filter(|_| !agent.phase().is_going()) else {
+            return TICK;
+        };
         for (name, owed) in owed {
             match apps.named(&name) {
                 Some(managed) if self.bring_back(agent, &managed.app, &owed.instances) => {
-                    agent.drain.update(|record| record.repaid(&name, &agent.home));
+                    agent
+                        .drain
+                        .update(|record| record.repaid(&name, &agent.home));
                     agent.record(
                         EventKind::Drain,
                         format!("started {name:?} again"),
@@ -78,7 +84,11 @@ impl Restoring {
         }
 
         let is_ready = agent.life.get().proved_ready || elapsed > READINESS_PATIENCE;
-        if is_ready && self.registration_tried.is_none_or(|tried| tried.elapsed() > RETRY_PAUSE) {
+        if is_ready
+            && self
+                .registration_tried
+                .is_none_or(|tried| tried.elapsed() > RETRY_PAUSE)
+        {
             self.registration_tried = Some(Instant::now());
             register(agent).await;
         }
@@ -88,49 +98,85 @@ impl Restoring {
     /// Whether the app is back for good.
     fn bring_back(&mut self, agent: &'static Agent, app: &App, instances: &BTreeSet<u64>) -> bool {
         let mut is_back = true;
-        for worker in app.workers.iter().filter(|worker| instances.contains(&worker.instance)) {
+        for worker in app
+            .workers
+            .iter()
+            .filter(|worker| instances.contains(&worker.instance))
+        {
             if let Some(Start::Sent(call)) = self.starts.get_mut(&worker.id)
                 && let Some(result) = futures_util::FutureExt::now_or_never(call)
             {
                 self.starts.insert(
                     worker.id,
-                    if result.unwrap_or(false) { Start::Worked } else { Start::Failed(Instant::now()) },
+                    if result.unwrap_or(false) {
+                        Start::Worked
+                    } else {
+                        Start::Failed(Instant::now())
+                    },
                 );
             }
             let start = self.starts.get(&worker.id);
-            let is_changing = agent.changes.concern(worker) || worker.state == WorkerState::Stopping;
-            let is_down = worker.state == WorkerState::Stopped && !matches!(start, Some(Start::Worked));
-            let is_due = start.is_none_or(|start| matches!(start, Start::Failed(at) if at.elapsed() > RETRY_PAUSE));
+            let is_changing =
+                agent.changes.concern(worker) || worker.state == WorkerState::Stopping;
+            let is_down =
+                worker.state == WorkerState::Stopped && !matches!(start, Some(Start::Worked));
+            let is_due = start.is_none_or(
+                |start| matches!(start, Start::Failed(at) if at.elapsed() > RETRY_PAUSE),
+            );
             if is_down && is_due && !is_changing {
-                self.starts.insert(worker.id, Start::Sent(agent.change(Change::Start, app, worker)));
+                self.starts.insert(
+                    worker.id,
+                    Start::Sent(agent.change(Change::Start, app, worker)),
+                );
             }
             is_back &= !is_down && !is_changing;
         }
         if !is_back {
             self.back_since.remove(&app.name);
         }
-        is_back && self.back_since.entry(app.name.clone()).or_insert_with(Instant::now).elapsed() >= STEADY_FOR
+        is_back
+            && self
+                .back_since
+                .entry(app.name.clone())
+                .or_insert_with(Instant::now)
+                .elapsed()
+                >= STEADY_FOR
     }
 }
 
 async fn register(agent: &Agent) {
     let stage = agent.sight.facts().last_stage();
-    let Some(cloud) = agent.clouds.cloud().filter(|_| stage != Some(Stage::Outside)) else {
+    let Some(cloud) = agent
+        .clouds
+        .cloud()
+        .filter(|_| stage != Some(Stage::Outside))
+    else {
         return agent.drain.update(|record| record.deregistered.clear());
     };
     if stage != Some(Stage::InService) {
         return;
     }
     let register = async |target_group: String| {
-        let result = timeout(REGISTRATION_PATIENCE, cloud.set_registered(&target_group, true)).await;
-        let failure =
-            result.map_or_else(|_| Some("no answer in time".into()), |result| result.err().map(|error| error.message));
+        let result = timeout(
+            REGISTRATION_PATIENCE,
+            cloud.set_registered(&target_group, true),
+        )
+        .await;
+        let failure = result.map_or_else(
+            |_| Some("no answer in time".into()),
+            |result| result.err().map(|error| error.message),
+        );
         if failure.is_none() {
-            agent.drain.update(|record| record.deregistered.remove(&target_group));
+            agent
+                .drain
+                .update(|record| record.deregistered.remove(&target_group));
             tracing::info!("registered with {target_group} again");
         }
-        let problem = failure.map(|cause| format!("could not register with {target_group} again: {cause}"));
-        agent.problems.set(&format!("register {target_group}"), problem);
+        let problem =
+            failure.map(|cause| format!("could not register with {target_group} again: {cause}"));
+        agent
+            .problems
+            .set(&format!("register {target_group}"), problem);
     };
     let target_groups = agent.drain.get().deregistered.clone();
     join_all(target_groups.into_iter().map(register)).await;

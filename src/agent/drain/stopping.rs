@@ -25,21 +25,42 @@ pub fn hold_down(agent: &'static Agent, apps: &[&Managed], kill_at: Option<Time>
     let mut all_gone = true;
     for Managed { app, .. } in apps {
         let is_active = app.active().next().is_some();
-        if !is_active && agent.drain.get().stops.get(&app.name).is_none_or(|stop| stop.took.is_some()) {
+        if !is_active
+            && agent
+                .drain
+                .get()
+                .stops
+                .get(&app.name)
+                .is_none_or(|stop| stop.took.is_some())
+        {
             continue;
         }
-        let is_due = |worker: &&Worker| !agent.changes.concern(worker) && can_be_stopped(app, worker, kill_at, now);
+        let is_due = |worker: &&Worker| {
+            !agent.changes.concern(worker) && can_be_stopped(app, worker, kill_at, now)
+        };
         let due: Vec<&Worker> = app.workers.iter().filter(is_due).collect();
 
         // Stored before the first signal, so that whatever is stopped can be started again.
         all_gone &= agent.drain.update(|record| {
-            let stop =
-                record.stops.entry(app.name.clone()).or_insert_with(|| Stop { began_at: now, ..Stop::default() });
+            let stop = record
+                .stops
+                .entry(app.name.clone())
+                .or_insert_with(|| Stop {
+                    began_at: now,
+                    ..Stop::default()
+                });
             if !due.is_empty() {
-                info!("stopping {} of {:?}", counted(due.len(), "worker"), app.name);
-                let owed =
-                    record.owed.entry(app.name.clone()).or_insert_with(|| Owed { since: now, instances: [].into() });
-                owed.instances.extend(due.iter().map(|worker| worker.instance));
+                info!(
+                    "stopping {} of {:?}",
+                    counted(due.len(), "worker"),
+                    app.name
+                );
+                let owed = record.owed.entry(app.name.clone()).or_insert_with(|| Owed {
+                    since: now,
+                    instances: [].into(),
+                });
+                owed.instances
+                    .extend(due.iter().map(|worker| worker.instance));
                 stop.workers = stop.workers.max(app.active().count());
                 stop.grace_ends = Some(now + app.kill_timeout);
             }
@@ -57,11 +78,17 @@ pub fn hold_down(agent: &'static Agent, apps: &[&Managed], kill_at: Option<Time>
 
 /// The same for what is left of apps that PM2 no longer lists.
 pub fn finish_off_unlisted(agent: &Agent, kill_at: Time) -> bool {
-    let (now, apps, table) = (Time::now(), agent.apps(), LazyCell::new(ProcessTable::snapshot));
+    let (now, apps, table) = (
+        Time::now(),
+        agent.apps(),
+        LazyCell::new(ProcessTable::snapshot),
+    );
     agent.drain.update(|record| {
         let mut all_gone = true;
-        for (_, stop) in
-            record.stops.iter_mut().filter(|(name, stop)| stop.took.is_none() && apps.named(name).is_none())
+        for (_, stop) in record
+            .stops
+            .iter_mut()
+            .filter(|(name, stop)| stop.took.is_none() && apps.named(name).is_none())
         {
             stop.follow(std::iter::empty(), &table, now >= kill_at, now);
             stop.took = stop.processes.is_empty().then(|| now.since(stop.began_at));
@@ -84,9 +111,19 @@ fn can_be_stopped(app: &App, worker: &Worker, kill_at: Option<Time>, now: Time) 
 }
 
 impl Stop {
-    fn follow(&mut self, workers: impl Iterator<Item = u32>, table: &ProcessTable, is_late: bool, now: Time) {
-        let survivors: Vec<u32> =
-            self.processes.iter().filter(|process| table.contains(process)).map(|process| process.pid).collect();
+    fn follow(
+        &mut self,
+        workers: impl Iterator<Item = u32>,
+        table: &ProcessTable,
+        is_late: bool,
+        now: Time,
+    ) {
+        let survivors: Vec<u32> = self
+            .processes
+            .iter()
+            .filter(|process| table.contains(process))
+            .map(|process| process.pid)
+            .collect();
         // A listed pid is trusted once; from then on its start time has to match too.
         let newcomers = workers.filter(|pid| self.worker_pids.insert(*pid));
         self.processes = table.trees(newcomers.chain(survivors));
@@ -94,7 +131,10 @@ impl Stop {
         if self.had_worker && self.grace_ends.is_some_and(|end| now >= end) {
             self.forced.get_or_insert(Forced::KillTimeout);
         }
-        self.had_worker = self.processes.iter().any(|process| self.worker_pids.contains(&process.pid));
+        self.had_worker = self
+            .processes
+            .iter()
+            .any(|process| self.worker_pids.contains(&process.pid));
         if is_late && !self.processes.is_empty() {
             self.processes.iter().for_each(ProcessId::kill);
             self.forced = Some(Forced::Deadline);

@@ -32,27 +32,49 @@ impl Agent {
                 details: to_raw_value(&details).unwrap_or_default(),
             });
             let is_alike = |event: &Event| event.kind == kind;
-            if history.events.iter().filter(|event| is_alike(event)).count() > MOST_EVENTS {
-                history.events.iter().position(is_alike).map(|oldest| history.events.remove(oldest));
+            if history
+                .events
+                .iter()
+                .filter(|event| is_alike(event))
+                .count()
+                > MOST_EVENTS
+            {
+                history
+                    .events
+                    .iter()
+                    .position(is_alike)
+                    .map(|oldest| history.events.remove(oldest));
             }
         });
     }
 
     /// Takes a sample when a new period has begun.
     pub fn sample_history(&self) {
-        let (now, period) = (Time::now(), |time: Time| time.0 / SAMPLE_PERIOD.as_millis() as i64);
-        let newest =
-            self.history.get().samples.values().filter_map(|samples| samples.back()).map(|sample| sample.at).max();
+        let (now, period) = (Time::now(), |time: Time| {
+            time.0 / SAMPLE_PERIOD.as_millis() as i64
+        });
+        let newest = self
+            .history
+            .get()
+            .samples
+            .values()
+            .filter_map(|samples| samples.back())
+            .map(|sample| sample.at)
+            .max();
         if newest.map(period) == Some(period(now)) || self.apps().all.is_empty() {
             return;
         }
         let mut history = self.history.get_mut();
         for app in self.app_statuses() {
-            history.samples.entry(app.name).or_default().push_back(Sample {
-                at: now,
-                workers: app.workers,
-                cpu: app.cpu,
-            });
+            history
+                .samples
+                .entry(app.name)
+                .or_default()
+                .push_back(Sample {
+                    at: now,
+                    workers: app.workers,
+                    cpu: app.cpu,
+                });
         }
         history.samples.retain(|_, samples| {
             samples.retain(|sample| sample.at <= now && now.since(sample.at) < SAMPLES_KEPT_FOR);

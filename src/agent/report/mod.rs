@@ -50,11 +50,16 @@ impl Outlets {
 pub fn start(agent: &'static Agent) {
     let host = &agent.settings.host;
     if let Some(port) = host.http_port {
-        let explain =
-            |error| format!("could not listen on {}:{port} ({error}); check http_host and http_port", host.http_host);
+        let explain = |error| {
+            format!(
+                "could not listen on {}:{port} ({error}); check http_host and http_port",
+                host.http_host
+            )
+        };
         agent.problems.unless_failed(
             "port",
-            port::serve((host.http_host, port).into(), agent.outlets.pages.clone()).map_err(explain),
+            port::serve((host.http_host, port).into(), agent.outlets.pages.clone())
+                .map_err(explain),
         );
     }
     if let Some(url) = &host.webhook_url {
@@ -72,18 +77,25 @@ pub fn publish(agent: &Agent) {
     pages.is_ready.store(agent.is_ready(), Ordering::Relaxed);
     *pages.metrics.lock().unwrap() = metrics::render(agent).into();
     if pages.ready_was_polled.swap(false, Ordering::Relaxed) {
-        agent.life.update(|life| life.ready_polled_at = Some(Time(Time::now().0 / 60_000 * 60_000)));
+        agent
+            .life
+            .update(|life| life.ready_polled_at = Some(Time(Time::now().0 / 60_000 * 60_000)));
     }
 }
 
 fn describe(agent: &Agent) {
     let mut described = agent.outlets.described.borrow_mut();
     // PM2 cannot remove a key, so a deleted app stays, at zero.
-    let mut values: BTreeMap<String, Value> =
-        described.keys().map(|key| (key.clone(), json!({ "value": 0 }))).collect();
+    let mut values: BTreeMap<String, Value> = described
+        .keys()
+        .map(|key| (key.clone(), json!({ "value": 0 })))
+        .collect();
     values.insert("Phase".into(), json!({ "value": word(agent.phase()) }));
     for managed in &agent.apps().all {
-        values.insert(format!("Workers: {}", managed.app.name), json!({ "value": managed.app.active().count() }));
+        values.insert(
+            format!("Workers: {}", managed.app.name),
+            json!({ "value": managed.app.active().count() }),
+        );
     }
     if values != *described {
         agent.outlets.tell_daemon("axm:monitor", json!(values));

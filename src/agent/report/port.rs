@@ -33,7 +33,9 @@ pub struct Pages {
 }
 
 pub fn serve(address: SocketAddr, pages: Arc<Pages>) -> io::Result<()> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let bound = std::net::TcpListener::bind(address).and_then(|listener| {
         let _context = runtime.enter();
         listener.set_nonblocking(true)?;
@@ -64,10 +66,16 @@ async fn accept(listener: TcpListener, pages: Arc<Pages>) {
             connections.pop_front().inspect(|oldest| oldest.abort());
         }
         let pages = pages.clone();
-        let service = service_fn(move |request| std::future::ready(Ok::<_, Infallible>(respond(&request, &pages))));
+        let service = service_fn(move |request| {
+            std::future::ready(Ok::<_, Infallible>(respond(&request, &pages)))
+        });
         let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(HEADER_PATIENCE).max_buf_size(LARGEST_HEADERS);
-        connections.push_back(tokio::spawn(http.serve_connection(TokioIo::new(stream), service)));
+        http.timer(TokioTimer::new())
+            .header_read_timeout(HEADER_PATIENCE)
+            .max_buf_size(LARGEST_HEADERS);
+        connections.push_back(tokio::spawn(
+            http.serve_connection(TokioIo::new(stream), service),
+        ));
     }
 }
 
@@ -76,7 +84,10 @@ fn respond(request: &Request<Incoming>, pages: &Pages) -> Response<Full<Bytes>> 
     let only_reads = [Method::GET, Method::HEAD, Method::OPTIONS].contains(request.method());
     let mut kind = "text/plain; charset=utf-8";
     let (status, body) = match request.uri().path() {
-        "/ready" | "/metrics" if !only_reads => (StatusCode::METHOD_NOT_ALLOWED, "this port only reads\n".into()),
+        "/ready" | "/metrics" if !only_reads => (
+            StatusCode::METHOD_NOT_ALLOWED,
+            "this port only reads\n".into(),
+        ),
         "/ready" => {
             pages.ready_was_polled.store(true, Ordering::Relaxed);
             match pages.is_ready.load(Ordering::Relaxed) {
@@ -90,5 +101,9 @@ fn respond(request: &Request<Incoming>, pages: &Pages) -> Response<Full<Bytes>> 
         }
         _ => (StatusCode::NOT_FOUND, "try /ready or /metrics\n".into()),
     };
-    Response::builder().status(status).header(CONTENT_TYPE, kind).body(Full::new(body)).unwrap_or_default()
+    Response::builder()
+        .status(status)
+        .header(CONTENT_TYPE, kind)
+        .body(Full::new(body))
+        .unwrap_or_default()
 }

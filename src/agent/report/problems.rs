@@ -20,15 +20,24 @@ impl Problems {
         let earlier = problems.remove(key);
         let is_listed = |message: &str| problems.values().any(|problem| problem.message == message);
         match (earlier, message) {
-            (Some(earlier), None) if !is_listed(&earlier.message) => info!("no longer a problem: {}", earlier.message),
+            (Some(earlier), None) if !is_listed(&earlier.message) => {
+                info!("no longer a problem: {}", earlier.message)
+            }
             (_, None) => {}
             (earlier, Some(message)) => {
-                if earlier.as_ref().is_none_or(|earlier| earlier.message != message) && !is_listed(&message) {
+                if earlier
+                    .as_ref()
+                    .is_none_or(|earlier| earlier.message != message)
+                    && !is_listed(&message)
+                {
                     warn!("{message}");
                 }
                 problems.insert(
                     key.to_owned(),
-                    Problem { message, since: earlier.map_or_else(Time::now, |earlier| earlier.since) },
+                    Problem {
+                        message,
+                        since: earlier.map_or_else(Time::now, |earlier| earlier.since),
+                    },
                 );
             }
         }
@@ -36,8 +45,10 @@ impl Problems {
 
     /// Replaces every problem whose key begins with `prefix`.
     pub fn set_all(&self, prefix: &str, messages: impl IntoIterator<Item = String>) {
-        let current: BTreeMap<String, String> =
-            messages.into_iter().map(|message| (format!("{prefix}: {message}"), message)).collect();
+        let current: BTreeMap<String, String> = messages
+            .into_iter()
+            .map(|message| (format!("{prefix}: {message}"), message))
+            .collect();
         let ended: Vec<String> = self
             .0
             .borrow()
@@ -46,7 +57,9 @@ impl Problems {
             .cloned()
             .collect();
         ended.iter().for_each(|key| self.set(key, None));
-        current.into_iter().for_each(|(key, message)| self.set(&key, Some(message)));
+        current
+            .into_iter()
+            .for_each(|(key, message)| self.set(&key, Some(message)));
     }
 
     /// Makes an error the problem under `key`, and lets a success end it.
@@ -56,7 +69,10 @@ impl Problems {
     }
 
     pub fn get(&self, key: &str) -> Option<String> {
-        self.0.borrow().get(key).map(|problem| problem.message.clone())
+        self.0
+            .borrow()
+            .get(key)
+            .map(|problem| problem.message.clone())
     }
 
     pub fn list(&self) -> Vec<Problem> {

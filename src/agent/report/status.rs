@@ -20,18 +20,26 @@ impl Agent {
     /// Once the apps have proved ready, only leaving or having no app online ends it: a health check that failed at
     /// every restart of one worker would take the whole host out.
     pub fn is_ready(&self) -> bool {
-        let is_serving = self.apps().all.iter().any(|managed| managed.app.has(WorkerState::Online));
+        let is_serving = self
+            .apps()
+            .all
+            .iter()
+            .any(|managed| managed.app.has(WorkerState::Online));
         !self.phase().is_going() && self.life.get().proved_ready && is_serving
     }
 
     /// Health checks tell of a balancer that the cloud does not list.
     pub fn is_ready_polled(&self) -> bool {
         let is_recent = |at| Time::now().since(at) < LONGEST_CHECK_INTERVAL;
-        self.settings.host.http_port.is_some() && self.life.get().ready_polled_at.is_some_and(is_recent)
+        self.settings.host.http_port.is_some()
+            && self.life.get().ready_polled_at.is_some_and(is_recent)
     }
 
     pub async fn status(&'static self) -> Status {
-        tokio::join!(self.recent_apps(LIST_AGE), self.refresh_fleet(FLEET_AGE, FLEET_PATIENCE));
+        tokio::join!(
+            self.recent_apps(LIST_AGE),
+            self.refresh_fleet(FLEET_AGE, FLEET_PATIENCE)
+        );
         super::publish(self);
         Status {
             version: VERSION.into(),
@@ -52,7 +60,11 @@ impl Agent {
     fn cloud_status(&self) -> CloudStatus {
         let (facts, rules) = (self.sight.facts(), self.rules());
         let ours = |transition| {
-            let choice = choose_hooks(facts.hooks.as_deref(), transition, rules.hook_setting(transition));
+            let choice = choose_hooks(
+                facts.hooks.as_deref(),
+                transition,
+                rules.hook_setting(transition),
+            );
             choice.ours.into_iter().map(|hook| hook.name).collect()
         };
         CloudStatus {
@@ -60,7 +72,10 @@ impl Agent {
             instance_id: self.sight.instance_id(),
             region: self.sight.identity().map(|identity| identity.region),
             group: self.sight.group(),
-            state: self.sight.membership().and_then(|membership| membership.state),
+            state: self
+                .sight
+                .membership()
+                .and_then(|membership| membership.state),
             notices: match facts.interruption {
                 _ if self.clouds.cloud().is_none() => Notices::Off,
                 Seen::Unknown => Notices::Unknown,

@@ -46,8 +46,10 @@ impl Agent {
         }
         if self.settings.host.webhook_url.is_some() {
             // Chat services read these three as markup, such as a mention of everybody.
-            let line =
-                format!("{}: {text}", self.host_name()).replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+            let line = format!("{}: {text}", self.host_name())
+                .replace('&', "&amp;")
+                .replace('<', "&lt;")
+                .replace('>', "&gt;");
             let post = json!({ "event": alert, "text": line, "at": Time::now(), "instance_id": self.sight.instance_id(), "details": details });
             let mut posts = self.outlets.posts.posts.borrow_mut();
             if posts.len() == LONGEST_QUEUE {
@@ -70,14 +72,23 @@ pub async fn deliver(agent: &'static Agent, url: &Url) {
             continue;
         };
         let failure = send(url, &post).await.err();
-        agent
-            .problems
-            .set("webhook", failure.map(|cause| format!("could not post to the webhook: {cause}; check webhook_url")));
+        agent.problems.set(
+            "webhook",
+            failure
+                .map(|cause| format!("could not post to the webhook: {cause}; check webhook_url")),
+        );
     }
 }
 
 async fn send(url: &Url, post: &Value) -> Result<(), String> {
-    let request = http_client(Proxy::FromEnvironment, url)?.post(url.clone()).timeout(TIMEOUT).json(post);
+    let request = http_client(Proxy::FromEnvironment, url)?
+        .post(url.clone())
+        .timeout(TIMEOUT)
+        .json(post);
     let status = request.send().await.map_err(describe_failure)?.status();
-    if status.is_success() { Ok(()) } else { Err(format!("HTTP {status}")) }
+    if status.is_success() {
+        Ok(())
+    } else {
+        Err(format!("HTTP {status}"))
+    }
 }

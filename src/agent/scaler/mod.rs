@@ -44,7 +44,10 @@ pub async fn run(agent: &'static Agent) {
         ticks.tick().await;
         // Sampled before the list is renewed, so that a slow daemon cannot stretch one second and squeeze the next.
         let apps = agent.apps();
-        let workers = apps.all.iter().flat_map(|managed| managed.app.workers_in(WorkerState::Online));
+        let workers = apps
+            .all
+            .iter()
+            .flat_map(|managed| managed.app.workers_in(WorkerState::Online));
         let pids: Vec<u32> = workers.map(|worker| worker.pid).collect();
         let usages = sampler.sample(&pids);
         if usages.len() < pids.len() {
@@ -52,7 +55,10 @@ pub async fn run(agent: &'static Agent) {
         }
 
         let apps = agent.recent_apps(listing::AT_REST).await;
-        agent.sizing.borrow_mut().retain(|name, sizing| apps.named(name).is_some() || sizing.heading_for.is_some());
+        agent
+            .sizing
+            .borrow_mut()
+            .retain(|name, sizing| apps.named(name).is_some() || sizing.heading_for.is_some());
         for managed in &apps.all {
             judge(agent, &apps, managed, &usages).await;
         }
@@ -68,22 +74,47 @@ fn age(worker: &Worker, now: Time) -> Duration {
 async fn judge(agent: &'static Agent, apps: &Apps, managed: &Managed, usages: &Usages) {
     let (app, rules, now) = (&managed.app, &managed.settings.scaling, Time::now());
     let load = Load::of(
-        app.active().map(|worker| (age(worker, now), usages.get(&worker.pid).and_then(|usage| usage.cpu))),
+        app.active().map(|worker| {
+            (
+                age(worker, now),
+                usages.get(&worker.pid).and_then(|usage| usage.cpu),
+            )
+        }),
         rules,
     );
     let hold = holds::hold(agent, apps, managed, now);
 
     let advice = if let Some(reason) = hold {
-        agent.policies.get_mut().get_mut(&app.name).map(Policy::forget_streaks);
-        Advice { workers: load.workers, reason }
+        agent
+            .policies
+            .get_mut()
+            .get_mut(&app.name)
+            .map(Policy::forget_streaks);
+        Advice {
+            workers: load.workers,
+            reason,
+        }
     } else {
-        let may_grow = load.workers < rules.floor() || load.mean() >= Some(rules.scale_cpu_threshold);
+        let may_grow =
+            load.workers < rules.floor() || load.mean() >= Some(rules.scale_cpu_threshold);
         let limits = Limits {
             ceiling: rules.ceiling(agent.cpus),
-            room: if may_grow { room(agent, apps, app, usages, now) } else { 0 },
-            is_host_busy: is_host_busy(usages.values().filter_map(|usage| usage.cpu).sum(), agent.cpus),
+            room: if may_grow {
+                room(agent, apps, app, usages, now)
+            } else {
+                0
+            },
+            is_host_busy: is_host_busy(
+                usages.values().filter_map(|usage| usage.cpu).sum(),
+                agent.cpus,
+            ),
         };
-        agent.policies.get_mut().entry(app.name.clone()).or_default().advise(&load, rules, &limits, now)
+        agent
+            .policies
+            .get_mut()
+            .entry(app.name.clone())
+            .or_default()
+            .advise(&load, rules, &limits, now)
     };
     let reason = match advice.workers {
         workers if workers == load.workers => advice.reason,
@@ -97,18 +128,35 @@ async fn judge(agent: &'static Agent, apps: &Apps, managed: &Managed, usages: &U
 
 /// How many more workers of `app` fit. Those of any app that are young, or not yet started, count at their full size.
 fn room(agent: &Agent, apps: &Apps, app: &App, usages: &Usages, now: Time) -> usize {
-    let full_size =
-        |app: &App| app.active().filter_map(|worker| usages.get(&worker.pid)).map(|usage| usage.resident_bytes).max();
+    let full_size = |app: &App| {
+        app.active()
+            .filter_map(|worker| usages.get(&worker.pid))
+            .map(|usage| usage.resident_bytes)
+            .max()
+    };
     let promised = |Managed { app, settings }: &Managed| {
         let growing_time = settings.scaling.warmup_seconds.max(SHORTEST_GROWING_TIME);
-        let grown = app.active().filter(|worker| age(worker, now) >= growing_time).count();
-        let heading_for = agent.sizing.borrow().get(&app.name).and_then(|sizing| sizing.heading_for);
+        let grown = app
+            .active()
+            .filter(|worker| age(worker, now) >= growing_time)
+            .count();
+        let heading_for = agent
+            .sizing
+            .borrow()
+            .get(&app.name)
+            .and_then(|sizing| sizing.heading_for);
         let coming = heading_for.unwrap_or_default().max(app.active().count()) - grown;
         coming as u64 * full_size(app).unwrap_or_default()
     };
     let memory = host::memory(&host::root());
-    let spare = spare_memory(memory.total, memory.available, apps.all.iter().map(promised).sum());
-    spare.checked_div(full_size(app).unwrap_or_default()).unwrap_or_default() as usize
+    let spare = spare_memory(
+        memory.total,
+        memory.available,
+        apps.all.iter().map(promised).sum(),
+    );
+    spare
+        .checked_div(full_size(app).unwrap_or_default())
+        .unwrap_or_default() as usize
 }
 
 impl Agent {
@@ -116,9 +164,14 @@ impl Agent {
         let (apps, sizing) = (self.apps(), self.sizing.borrow());
         let status = |managed: &Managed| {
             let (app, rules) = (&managed.app, &managed.settings.scaling);
-            let (load, latest) = sizing.get(&app.name).map(|sizing| (sizing.load, sizing.reason)).unwrap_or_default();
+            let (load, latest) = sizing
+                .get(&app.name)
+                .map(|sizing| (sizing.load, sizing.reason))
+                .unwrap_or_default();
             let lasting = apps.lasting_hold(managed, &self.settings, self.cpus);
-            let code = lasting.or(latest.filter(|reason| !reason.is_lasting())).unwrap_or(Reason::WarmingUp);
+            let code = lasting
+                .or(latest.filter(|reason| !reason.is_lasting()))
+                .unwrap_or(Reason::WarmingUp);
             let detail = match code {
                 Reason::BadSetting => managed.settings.scaling_fault.as_ref(),
                 Reason::OtherScaler => apps.other_scaler.as_ref(),
@@ -133,7 +186,9 @@ impl Agent {
                 max_workers: rules.ceiling(self.cpus),
                 code,
                 reason: code.explained(&load, rules, self.cpus)
-                    + &detail.map(|detail| format!(": {detail}")).unwrap_or_default(),
+                    + &detail
+                        .map(|detail| format!(": {detail}"))
+                        .unwrap_or_default(),
             }
         };
         apps.all.iter().map(status).collect()

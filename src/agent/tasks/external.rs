@@ -24,16 +24,31 @@ const PAUSE: Duration = millis(250);
 impl Agent {
     /// An error means that this host could not tell. Dropping the future withdraws the request.
     pub async fn begin_run(&'static self, request: RunRequest) -> Result<Grant, String> {
-        let (task, slot) = (TaskId { app: None, name: request.name.trim().to_owned() }, request.slot);
+        let (task, slot) = (
+            TaskId {
+                app: None,
+                name: request.name.trim().to_owned(),
+            },
+            request.slot,
+        );
         if !(1..=LONGEST_TASK_NAME).contains(&task.name.chars().count()) {
-            return Err(format!("the name must have 1 to {LONGEST_TASK_NAME} characters"));
+            return Err(format!(
+                "the name must have 1 to {LONGEST_TASK_NAME} characters"
+            ));
         }
-        let process = ProcessId::of(request.pid)
-            .ok_or("the caller's process cannot be seen from the module; run both in one container")?;
-        let store = self.claim_store().map_err(|fault| format!("tasks are held by a bad setting: {fault}"))?;
+        let process = ProcessId::of(request.pid).ok_or(
+            "the caller's process cannot be seen from the module; run both in one container",
+        )?;
+        let store = self
+            .claim_store()
+            .map_err(|fault| format!("tasks are held by a bad setting: {fault}"))?;
         let refuse = |reason: String| {
             self.skip(&task, slot, reason.clone());
-            Ok(Grant { run: false, reason: Some(reason), result_file: None })
+            Ok(Grant {
+                run: false,
+                reason: Some(reason),
+                result_file: None,
+            })
         };
 
         self.sight.first_look().await;
@@ -67,10 +82,16 @@ impl Agent {
                 (_, None) => Some(Claimed::Won),
             };
             match claimed {
-                Some(_) if decision == Decision::ClaimAndSkip => return refuse(STILL_RUNNING.into()),
+                Some(_) if decision == Decision::ClaimAndSkip => {
+                    return refuse(STILL_RUNNING.into());
+                }
                 Some(Claimed::Won) => break,
-                Some(Claimed::Lost(holder)) => return refuse(format!("already claimed by {holder}")),
-                Some(Claimed::Undecided(cause)) if claim_attempts + 1 == MOST_CLAIM_ATTEMPTS => return Err(cause),
+                Some(Claimed::Lost(holder)) => {
+                    return refuse(format!("already claimed by {holder}"));
+                }
+                Some(Claimed::Undecided(cause)) if claim_attempts + 1 == MOST_CLAIM_ATTEMPTS => {
+                    return Err(cause);
+                }
                 Some(Claimed::Undecided(_)) => claim_attempts += 1,
                 None => {}
             }
@@ -81,10 +102,30 @@ impl Agent {
             return Ok(grant);
         }
         create_private_directory(&self.home.runs()).ok();
-        let (handle, now) = (Handle { process, result_file: self.new_result_file() }, Time::now());
-        let grant = Grant { run: true, reason: None, result_file: Some(handle.result_file.clone()) };
+        let (handle, now) = (
+            Handle {
+                process,
+                result_file: self.new_result_file(),
+            },
+            Time::now(),
+        );
+        let grant = Grant {
+            run: true,
+            reason: None,
+            result_file: Some(handle.result_file.clone()),
+        };
         let request_id = Some(request.request_id);
-        self.begin(Running { task, slot, started_at: now, times_out_at: now + LONGEST_HOLD, handle, request_id }, None);
+        self.begin(
+            Running {
+                task,
+                slot,
+                started_at: now,
+                times_out_at: now + LONGEST_HOLD,
+                handle,
+                request_id,
+            },
+            None,
+        );
         Ok(grant)
     }
 
@@ -92,10 +133,16 @@ impl Agent {
     fn earlier_answer(&self, task: &TaskId, request: &RunRequest) -> Option<Grant> {
         self.collect_endings();
         let ledger = self.ledger.get();
-        match ledger.running.iter().find(|running| running.request_id.as_ref() == Some(&request.request_id)) {
-            Some(running) => {
-                Some(Grant { run: true, reason: None, result_file: Some(running.handle.result_file.clone()) })
-            }
+        match ledger
+            .running
+            .iter()
+            .find(|running| running.request_id.as_ref() == Some(&request.request_id))
+        {
+            Some(running) => Some(Grant {
+                run: true,
+                reason: None,
+                result_file: Some(running.handle.result_file.clone()),
+            }),
             None if ledger.has_started(task, request.slot) => Some(Grant {
                 run: false,
                 reason: Some("this slot has already been run on this host".into()),

@@ -44,31 +44,73 @@ impl Agent {
     /// `Err` when a bad setting holds the tasks that run once per fleet.
     pub(super) fn claim_store(&self) -> Result<Option<&dyn ClaimStore>, String> {
         self.settings.damage.clone().map_or(Ok(()), Err)?;
-        self.clouds.claims.as_ref().map(Option::as_deref).map_err(Clone::clone)
+        self.clouds
+            .claims
+            .as_ref()
+            .map(Option::as_deref)
+            .map_err(Clone::clone)
     }
 
     /// The instance id; off the cloud, the name of the machine.
     pub fn host_name(&self) -> String {
-        let machine = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let machine = || {
+            nix::unistd::gethostname()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned()
+        };
         self.sight.instance_id().unwrap_or_else(machine)
     }
 
-    pub(super) async fn claim(&self, store: &dyn ClaimStore, token: &str, task: &TaskId, slot: Time) -> Claimed {
+    pub(super) async fn claim(
+        &self,
+        store: &dyn ClaimStore,
+        token: &str,
+        task: &TaskId,
+        slot: Time,
+    ) -> Claimed {
         let key = Claim::key(task.app.as_deref().unwrap_or_default(), &task.name, slot);
         let _under_way = Claiming::begin(self);
-        let claimed = Claim::new(token, &self.host_name(), Time::now()).attempt(store, &key).await;
-        self.problems.set("claims", if let Claimed::Undecided(cause) = &claimed { Some(cause.clone()) } else { None });
+        let claimed = Claim::new(token, &self.host_name(), Time::now())
+            .attempt(store, &key)
+            .await;
+        self.problems.set(
+            "claims",
+            if let Claimed::Undecided(cause) = &claimed {
+                Some(cause.clone())
+            } else {
+                None
+            },
+        );
         claimed
     }
 
     /// The standing by which to decide on a slot that came due at `due`.
     pub(super) async fn standing_for(&self, due: Time, has_store: bool) -> Standing {
         // Most of a large fleet tries last and is in no hurry, so it does not all ask in the same instant.
-        if has_store && matches!(self.standing(), Standing { is_leader: Some(false), rank: Some(LAST_RANK), .. }) {
-            sleep((due + self.settings.host.takeover_seconds.mul_f64(fastrand::f64())).since(Time::now())).await;
+        if has_store
+            && matches!(
+                self.standing(),
+                Standing {
+                    is_leader: Some(false),
+                    rank: Some(LAST_RANK),
+                    ..
+                }
+            )
+        {
+            sleep(
+                (due + self.settings.host.takeover_seconds.mul_f64(fastrand::f64()))
+                    .since(Time::now()),
+            )
+            .await;
         }
         let now = Time::now();
-        self.read_fleet(if has_store { now - AGE_FOR_RANKING } else { due.max(now - AGE_FOR_DECIDING) }).await;
+        self.read_fleet(if has_store {
+            now - AGE_FOR_RANKING
+        } else {
+            due.max(now - AGE_FOR_DECIDING)
+        })
+        .await;
         self.standing()
     }
 
@@ -82,26 +124,53 @@ impl Agent {
     }
 
     pub fn leader(&self) -> Leader {
-        let Standing { is_leader, leader, scope, reason, .. } = self.standing();
-        let guarantee =
-            if matches!(self.claim_store(), Ok(None)) { Guarantee::BestEffort } else { Guarantee::AtMostOnce };
-        Leader { is_leader, instance_id: leader, scope, guarantee, reason }
+        let Standing {
+            is_leader,
+            leader,
+            scope,
+            reason,
+            ..
+        } = self.standing();
+        let guarantee = if matches!(self.claim_store(), Ok(None)) {
+            Guarantee::BestEffort
+        } else {
+            Guarantee::AtMostOnce
+        };
+        Leader {
+            is_leader,
+            instance_id: leader,
+            scope,
+            guarantee,
+            reason,
+        }
     }
 
     async fn read_fleet(&self, oldest: Time) {
-        let (Some(cloud), Some(group)) = (self.clouds.cloud(), self.sight.group()) else { return };
+        let (Some(cloud), Some(group)) = (self.clouds.cloud(), self.sight.group()) else {
+            return;
+        };
         let (cache, wanted_at) = (&self.scheduler.fleet, Time::now());
         let _only_reader = cache.reading.lock().await;
-        let is_usable =
-            cache.latest.borrow().as_ref().is_some_and(|Listed { asked_at, answered_at, fleet }| match fleet {
+        let is_usable = cache.latest.borrow().as_ref().is_some_and(
+            |Listed {
+                 asked_at,
+                 answered_at,
+                 fleet,
+             }| match fleet {
                 Ok(_) => (oldest..=Time::now()).contains(asked_at),
                 // Those who queued behind a call that hung do not each try again.
-                Err(_) => (oldest.max(wanted_at - LONGEST_AGE_OF_A_FAILURE)..=Time::now()).contains(answered_at),
-            });
+                Err(_) => (oldest.max(wanted_at - LONGEST_AGE_OF_A_FAILURE)..=Time::now())
+                    .contains(answered_at),
+            },
+        );
         if !is_usable {
             let asked_at = Time::now();
             let fleet = cloud.fleet(&group).await.map_err(|error| error.message);
-            cache.latest.replace(Some(Listed { asked_at, answered_at: Time::now(), fleet }));
+            cache.latest.replace(Some(Listed {
+                asked_at,
+                answered_at: Time::now(),
+                fleet,
+            }));
         }
     }
 

@@ -21,7 +21,10 @@ pub struct TaskId {
 
 impl TaskId {
     pub fn scheduled(app: &str, name: &str) -> Self {
-        TaskId { app: Some(app.to_owned()), name: name.to_owned() }
+        TaskId {
+            app: Some(app.to_owned()),
+            name: name.to_owned(),
+        }
     }
 
     pub fn owns(&self, run: &Run) -> bool {
@@ -29,7 +32,9 @@ impl TaskId {
     }
 
     pub fn label(&self) -> String {
-        self.app.as_ref().map_or_else(|| self.name.clone(), |app| format!("{app}/{}", self.name))
+        self.app
+            .as_ref()
+            .map_or_else(|| self.name.clone(), |app| format!("{app}/{}", self.name))
     }
 
     pub fn run(&self, slot: Time, outcome: Outcome, reason: Option<String>) -> Run {
@@ -72,7 +77,9 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn agenda(&mut self, task: &TaskId) -> Option<&mut Agenda> {
-        self.agendas.get_mut(task.app.as_ref()?)?.get_mut(&task.name)
+        self.agendas
+            .get_mut(task.app.as_ref()?)?
+            .get_mut(&task.name)
     }
 
     pub fn running(&self, task: &TaskId) -> Option<&Running> {
@@ -80,34 +87,52 @@ impl Ledger {
     }
 
     pub fn last_timeout(&self) -> Option<Time> {
-        self.running.iter().map(|running| running.times_out_at).max()
+        self.running
+            .iter()
+            .map(|running| running.times_out_at)
+            .max()
     }
 
     /// Whether that process is in the middle of a `runOnLeader`.
     pub fn occupies(&self, pid: u32) -> bool {
-        self.running.iter().any(|running| running.handle.process.pid == pid)
+        self.running
+            .iter()
+            .any(|running| running.handle.process.pid == pid)
     }
 
     pub fn run_at(&self, task: &TaskId, slot: Time) -> Option<&Run> {
-        self.runs.iter().find(|run| task.owns(run) && run.slot == slot)
+        self.runs
+            .iter()
+            .find(|run| task.owns(run) && run.slot == slot)
     }
 
     pub fn has_started(&self, task: &TaskId, slot: Time) -> bool {
-        self.run_at(task, slot).is_some_and(|run| run.started_at.is_some())
+        self.run_at(task, slot)
+            .is_some_and(|run| run.started_at.is_some())
     }
 
     /// Replaces the slot's record, but never that of a run by one of no run.
     pub fn write(&mut self, task: &TaskId, run: Run) {
-        match self.runs.iter_mut().find(|known| task.owns(known) && known.slot == run.slot) {
+        match self
+            .runs
+            .iter_mut()
+            .find(|known| task.owns(known) && known.slot == run.slot)
+        {
             Some(known) if known.started_at.is_some() && run.started_at.is_none() => {}
             Some(known) => *known = run,
             None => self.runs.push(run),
         }
         let is_over = |run: &Run| run.outcome != Outcome::Running;
-        let oldest = if self.runs.iter().filter(|run| task.owns(run)).count() > MOST_RUNS_OF_A_TASK {
-            self.runs.iter().position(|run| task.owns(run) && is_over(run))
+        let oldest = if self.runs.iter().filter(|run| task.owns(run)).count() > MOST_RUNS_OF_A_TASK
+        {
+            self.runs
+                .iter()
+                .position(|run| task.owns(run) && is_over(run))
         } else {
-            self.runs.iter().position(is_over).filter(|_| self.runs.len() > MOST_RUNS)
+            self.runs
+                .iter()
+                .position(is_over)
+                .filter(|_| self.runs.len() > MOST_RUNS)
         };
         oldest.map(|index| self.runs.remove(index));
     }
@@ -116,10 +141,19 @@ impl Ledger {
 #[test]
 fn the_record_is_bounded_and_keeps_what_still_runs() {
     let (mut ledger, task) = (Ledger::default(), TaskId::scheduled("web", "tick"));
-    ledger.write(&task, Run { started_at: Some(Time(0)), ..task.run(Time(0), Outcome::Running, None) });
+    ledger.write(
+        &task,
+        Run {
+            started_at: Some(Time(0)),
+            ..task.run(Time(0), Outcome::Running, None)
+        },
+    );
     for slot in 0..200 {
         ledger.write(&task, task.run(Time(slot), Outcome::Skipped, None));
     }
     assert_eq!(ledger.runs.len(), MOST_RUNS_OF_A_TASK);
-    assert_eq!((ledger.runs[0].outcome, ledger.runs[1].slot), (Outcome::Running, Time(151)));
+    assert_eq!(
+        (ledger.runs[0].outcome, ledger.runs[1].slot),
+        (Outcome::Running, Time(151))
+    );
 }

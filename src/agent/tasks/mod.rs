@@ -55,7 +55,9 @@ impl Scheduler {
 
     /// Ends the task's pause, since what it waited for may have changed.
     fn reconsider(&self, task: &TaskId) {
-        self.turns.borrow_mut().retain(|other, turn| other != task || *turn == Turn::UnderWay);
+        self.turns
+            .borrow_mut()
+            .retain(|other, turn| other != task || *turn == Turn::UnderWay);
         self.wake();
     }
 }
@@ -69,44 +71,85 @@ pub async fn run(agent: &'static Agent) {
         let before = agent.ledger.get().agendas.clone();
         forget_removed_tasks(agent, &apps, &mut absent_since, now);
 
-        let mut wake_at = now + if agent.ledger.get().running.is_empty() { LONGEST_SLEEP } else { RUN_POLL };
+        let mut wake_at = now
+            + if agent.ledger.get().running.is_empty() {
+                LONGEST_SLEEP
+            } else {
+                RUN_POLL
+            };
         for managed in &apps.all {
             for task in &managed.settings.tasks {
-                wake_at = attend(agent, &managed.app.name, task, now).into_iter().fold(wake_at, Time::min);
+                wake_at = attend(agent, &managed.app.name, task, now)
+                    .into_iter()
+                    .fold(wake_at, Time::min);
             }
         }
         if agent.ledger.get().agendas != before {
             agent.ledger.save();
         }
-        timeout(wake_at.since(Time::now()) + millis(1), agent.scheduler.woken.notified()).await.ok();
+        timeout(
+            wake_at.since(Time::now()) + millis(1),
+            agent.scheduler.woken.notified(),
+        )
+        .await
+        .ok();
     }
 }
 
-fn forget_removed_tasks(agent: &Agent, apps: &Apps, absent_since: &mut HashMap<String, Time>, now: Time) {
-    absent_since.retain(|app, _| apps.named(app).is_none() && agent.ledger.get().agendas.contains_key(app));
-    agent.ledger.get_mut().agendas.retain(|app, agendas| match apps.named(app) {
-        Some(managed) => {
-            agendas.retain(|name, _| managed.settings.tasks.iter().any(|task| task.keys.name == *name));
-            !agendas.is_empty()
-        }
-        None => now.since(*absent_since.entry(app.clone()).or_insert(now)) < LONGEST_ABSENCE,
-    });
+fn forget_removed_tasks(
+    agent: &Agent,
+    apps: &Apps,
+    absent_since: &mut HashMap<String, Time>,
+    now: Time,
+) {
+    absent_since
+        .retain(|app, _| apps.named(app).is_none() && agent.ledger.get().agendas.contains_key(app));
+    agent
+        .ledger
+        .get_mut()
+        .agendas
+        .retain(|app, agendas| match apps.named(app) {
+            Some(managed) => {
+                agendas.retain(|name, _| {
+                    managed
+                        .settings
+                        .tasks
+                        .iter()
+                        .any(|task| task.keys.name == *name)
+                });
+                !agendas.is_empty()
+            }
+            None => now.since(*absent_since.entry(app.clone()).or_insert(now)) < LONGEST_ABSENCE,
+        });
 }
 
 /// Returns when the task next needs attention.
 fn attend(agent: &'static Agent, app: &str, task: &Task, now: Time) -> Option<Time> {
-    let (id, window) = (TaskId::scheduled(app, &task.keys.name), task.keys.catch_up_seconds.max(SHORTEST_WINDOW));
+    let (id, window) = (
+        TaskId::scheduled(app, &task.keys.name),
+        task.keys.catch_up_seconds.max(SHORTEST_WINDOW),
+    );
     let mut ledger = agent.ledger.get_mut();
-    let agenda = ledger.agendas.entry(app.to_owned()).or_default().entry(id.name.clone()).or_default();
+    let agenda = ledger
+        .agendas
+        .entry(app.to_owned())
+        .or_default()
+        .entry(id.name.clone())
+        .or_default();
     let newest = agenda.open.last().copied();
     let first_lost = agenda.advance(&task.schedule, window, now);
-    let (oldest_open, has_new_slot) = (agenda.open.first().copied(), agenda.open.last().copied() > newest);
+    let (oldest_open, has_new_slot) = (
+        agenda.open.first().copied(),
+        agenda.open.last().copied() > newest,
+    );
     let next_slot = task.schedule.next_after(agenda.cursor.max(now));
     let open = agenda.open.clone();
     drop(ledger);
 
     let lost = std::iter::successors(first_lost, |slot| task.schedule.next_after(*slot));
-    let lost = lost.take_while(|slot| *slot <= now && !open.contains(slot)).take(MOST_LOST_SLOTS_RECORDED);
+    let lost = lost
+        .take_while(|slot| *slot <= now && !open.contains(slot))
+        .take(MOST_LOST_SLOTS_RECORDED);
     agent.give_up(&id, &lost.collect::<Vec<_>>());
 
     let mut turns = agent.scheduler.turns.borrow_mut();
@@ -120,7 +163,11 @@ fn attend(agent: &'static Agent, app: &str, task: &Task, now: Time) -> Option<Ti
             turns.insert(id.clone(), Turn::UnderWay);
             spawn_local(async move {
                 let look_again = slots::settle(agent, &id).await;
-                agent.scheduler.turns.borrow_mut().insert(id, Turn::NotBefore(look_again));
+                agent
+                    .scheduler
+                    .turns
+                    .borrow_mut()
+                    .insert(id, Turn::NotBefore(look_again));
                 agent.scheduler.wake();
             });
         }
@@ -141,7 +188,11 @@ impl Agent {
             .iter()
             .filter(|running| stop && running.request_id.is_none())
             .for_each(|running| running.handle.ask_to_stop());
-        ledger.running.iter().map(|running| running.task.label()).collect()
+        ledger
+            .running
+            .iter()
+            .map(|running| running.task.label())
+            .collect()
     }
 
     pub fn task_statuses(&self) -> Vec<TaskStatus> {
@@ -156,12 +207,23 @@ impl Agent {
                 run_on: keys.run_on,
                 next_run: schedule.next_after(Time::now()),
                 running: ledger.running(&id).is_some(),
-                last: ledger.runs.iter().filter(|run| id.owns(run)).max_by_key(|run| run.slot).cloned(),
+                last: ledger
+                    .runs
+                    .iter()
+                    .filter(|run| id.owns(run))
+                    .max_by_key(|run| run.slot)
+                    .cloned(),
             }
         };
         apps.all
             .iter()
-            .flat_map(|managed| managed.settings.tasks.iter().map(|task| status(&managed.app.name, task)))
+            .flat_map(|managed| {
+                managed
+                    .settings
+                    .tasks
+                    .iter()
+                    .map(|task| status(&managed.app.name, task))
+            })
             .collect()
     }
 }

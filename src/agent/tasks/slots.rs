@@ -32,22 +32,43 @@ enum Attempt {
 
 /// Returns when to look again at the slots that stay open.
 pub async fn settle(agent: &'static Agent, id: &TaskId) -> Time {
-    let open_slots = || agent.ledger.get_mut().agenda(id).map(|agenda| agenda.open.clone()).unwrap_or_default();
+    let open_slots = || {
+        agent
+            .ledger
+            .get_mut()
+            .agenda(id)
+            .map(|agenda| agenda.open.clone())
+            .unwrap_or_default()
+    };
     let apps = agent.recent_apps(LIST_AGE).await;
     let managed = id.app.as_ref().and_then(|app| apps.named(app));
-    let task = managed.and_then(|managed| managed.settings.tasks.iter().find(|task| task.keys.name == id.name));
-    let Some((managed, task)) = managed.zip(task) else { return Time::now() + SHORTEST_RETRY };
+    let task = managed.and_then(|managed| {
+        managed
+            .settings
+            .tasks
+            .iter()
+            .find(|task| task.keys.name == id.name)
+    });
+    let Some((managed, task)) = managed.zip(task) else {
+        return Time::now() + SHORTEST_RETRY;
+    };
 
     let (mut look_again, mut last_tried) = (None::<Time>, None);
     // Slots may open while an earlier one is being tried.
-    while let Some(slot) = open_slots().into_iter().find(|slot| Some(*slot) > last_tried) {
+    while let Some(slot) = open_slots()
+        .into_iter()
+        .find(|slot| Some(*slot) > last_tried)
+    {
         last_tried = Some(slot);
         match attempt(agent, id, managed, task, slot).await {
             Attempt::Settled => {}
             Attempt::NotBefore(time) => look_again = look_again.into_iter().chain([time]).min(),
             Attempt::Undecided(cause) => {
                 for later in open_slots().into_iter().filter(|later| *later >= slot) {
-                    agent.ledger.get_mut().write(id, id.run(later, Outcome::Missed, Some(cause.clone())));
+                    agent
+                        .ledger
+                        .get_mut()
+                        .write(id, id.run(later, Outcome::Missed, Some(cause.clone())));
                 }
                 agent.ledger.save();
                 let now = Time::now();
@@ -58,14 +79,26 @@ pub async fn settle(agent: &'static Agent, id: &TaskId) -> Time {
     look_again.unwrap_or_default()
 }
 
-async fn attempt(agent: &'static Agent, id: &TaskId, managed: &Managed, task: &Task, slot: Time) -> Attempt {
+async fn attempt(
+    agent: &'static Agent,
+    id: &TaskId,
+    managed: &Managed,
+    task: &Task,
+    slot: Time,
+) -> Attempt {
     // A clock that was far off can open a slot again, and our own claim on it would look like a win.
     if agent.ledger.get().has_started(id, slot) {
-        agent.ledger.update(|ledger| ledger.agenda(id).map(|agenda| agenda.settle(slot)));
+        agent
+            .ledger
+            .update(|ledger| ledger.agenda(id).map(|agenda| agenda.settle(slot)));
         return Attempt::Settled;
     }
     let for_fleet = task.keys.run_on == RunOn::Leader;
-    let store = if for_fleet { agent.claim_store() } else { Ok(None) };
+    let store = if for_fleet {
+        agent.claim_store()
+    } else {
+        Ok(None)
+    };
     let skip = |reason: String| {
         agent.skip(id, slot, reason);
         Attempt::Settled
@@ -75,22 +108,31 @@ async fn attempt(agent: &'static Agent, id: &TaskId, managed: &Managed, task: &T
         Err(fault) => return skip(format!("held by a bad setting: {fault}")),
     };
     // An app that is stopping may only be restarting.
-    let may_return = agent.drain.get().owes(&managed.app.name) || managed.app.has(WorkerState::Stopping);
+    let may_return =
+        agent.drain.get().owes(&managed.app.name) || managed.app.has(WorkerState::Stopping);
     let is_returning = may_return && managed.app.is_stopped();
     let unavailable = || match agent.phase() {
         phase if phase.is_going() => Some(format!("this host is {}", word(phase))),
         _ => (managed.app.is_stopped() && !is_returning).then(|| "its app is stopped".to_owned()),
     };
-    let standing =
-        if for_fleet && unavailable().is_none() { Some(agent.standing_for(slot, store.is_some()).await) } else { None };
+    let standing = if for_fleet && unavailable().is_none() {
+        Some(agent.standing_for(slot, store.is_some()).await)
+    } else {
+        None
+    };
 
     agent.collect_endings();
     let takeover = agent.settings.host.takeover_seconds;
     let situation = Situation {
-        unavailable: unavailable().or((for_fleet && standing.is_none()).then(|| "this host was not available".into())),
+        unavailable: unavailable()
+            .or((for_fleet && standing.is_none()).then(|| "this host was not available".into())),
         standing: standing.as_ref(),
         has_store: store.is_some(),
-        running_since: agent.ledger.get().running(id).map(|running| running.started_at),
+        running_since: agent
+            .ledger
+            .get()
+            .running(id)
+            .map(|running| running.started_at),
         takeover,
         catch_up: task.keys.catch_up_seconds,
     };
@@ -104,8 +146,16 @@ async fn attempt(agent: &'static Agent, id: &TaskId, managed: &Managed, task: &T
             return Attempt::Settled;
         }
         Decision::Wait => {
-            let turn = slot + takeover * standing.and_then(|standing| standing.rank).unwrap_or_default();
-            return Attempt::NotBefore(if turn > now { turn } else { now + SHORTEST_RETRY });
+            let turn = slot
+                + takeover
+                    * standing
+                        .and_then(|standing| standing.rank)
+                        .unwrap_or_default();
+            return Attempt::NotBefore(if turn > now {
+                turn
+            } else {
+                now + SHORTEST_RETRY
+            });
         }
         _ if is_returning => return Attempt::NotBefore(now + SHORTEST_RETRY),
         Decision::Run | Decision::Claim | Decision::ClaimAndSkip => {}
@@ -133,7 +183,9 @@ async fn attempt(agent: &'static Agent, id: &TaskId, managed: &Managed, task: &T
                 }
                 return skip(format!("claimed by {holder}"));
             }
-            Claimed::Undecided(cause) => return Attempt::Undecided(format!("the claim is undecided: {cause}")),
+            Claimed::Undecided(cause) => {
+                return Attempt::Undecided(format!("the claim is undecided: {cause}"));
+            }
         }
     }
     if decision == Decision::ClaimAndSkip {
@@ -144,10 +196,21 @@ async fn attempt(agent: &'static Agent, id: &TaskId, managed: &Managed, task: &T
 }
 
 fn start(agent: &'static Agent, id: &TaskId, task: &Task, slot: Time, launch: Launch) {
-    let Launch { directory, mut environment, uid, gid } = launch;
+    let Launch {
+        directory,
+        mut environment,
+        uid,
+        gid,
+    } = launch;
     environment.insert("PM2_LIFECYCLE_SLOT".into(), slot.to_string());
-    let folder = agent.home.logs().join(path_segment(id.app.as_deref().unwrap_or_default()));
-    let (log, timeout) = (folder.join(format!("{}.log", path_segment(&id.name))), task.keys.timeout_seconds);
+    let folder = agent
+        .home
+        .logs()
+        .join(path_segment(id.app.as_deref().unwrap_or_default()));
+    let (log, timeout) = (
+        folder.join(format!("{}.log", path_segment(&id.name))),
+        task.keys.timeout_seconds,
+    );
     let job = Job {
         command: task.keys.command.clone(),
         directory,
@@ -171,8 +234,13 @@ fn start(agent: &'static Agent, id: &TaskId, task: &Task, slot: Time, launch: La
             };
             agent.begin(running, Some(job.log));
         }
-        Err(error) => {
-            agent.conclude(id, id.run(slot, Outcome::Failed, Some(format!("could not start its runner: {error}"))))
-        }
+        Err(error) => agent.conclude(
+            id,
+            id.run(
+                slot,
+                Outcome::Failed,
+                Some(format!("could not start its runner: {error}")),
+            ),
+        ),
     }
 }

@@ -53,8 +53,14 @@ impl Sight {
     /// Whether a balancer sends requests here, or cannot be ruled out.
     pub fn may_be_balanced(&self) -> bool {
         let facts = self.facts();
-        let in_group = facts.last_stage().map_or(facts.target.is_some(), |stage| stage != Stage::Outside);
-        in_group && facts.balancing.as_ref().is_none_or(|balancing| balancing.exists())
+        let in_group = facts
+            .last_stage()
+            .map_or(facts.target.is_some(), |stage| stage != Stage::Outside);
+        in_group
+            && facts
+                .balancing
+                .as_ref()
+                .is_none_or(|balancing| balancing.exists())
     }
 
     pub fn read_group_now(&self) {
@@ -80,7 +86,11 @@ impl Sight {
 /// Each watcher has a loop of its own, so that a call that hangs in one never delays another.
 pub fn start(agent: &'static Agent) {
     let Some(cloud) = agent.clouds.cloud() else {
-        return agent.sight.first_tries().iter().for_each(|tried| _ = tried.set(()));
+        return agent
+            .sight
+            .first_tries()
+            .iter()
+            .for_each(|tried| _ = tried.set(()));
     };
     spawn_local(notices::watch_spot(agent, cloud));
     spawn_local(notices::watch_target(agent, cloud));

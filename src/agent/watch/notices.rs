@@ -15,8 +15,14 @@ const POLLS_PER_MAINTENANCE_READ: u64 = 10;
 
 pub async fn watch_spot(agent: &'static Agent, cloud: &dyn Cloud) {
     loop {
-        let answer = agent.problems.unless_failed("spot", cloud.interruption().await);
-        let seen = answer.map_or(Seen::Unknown, |notice| notice.filter(|notice| !is_stale(notice, Time::now())).into());
+        let answer = agent
+            .problems
+            .unless_failed("spot", cloud.interruption().await);
+        let seen = answer.map_or(Seen::Unknown, |notice| {
+            notice
+                .filter(|notice| !is_stale(notice, Time::now()))
+                .into()
+        });
         if agent.sight.facts().interruption != seen {
             agent.observe(|facts| facts.interruption = seen);
         }
@@ -28,7 +34,9 @@ pub async fn watch_spot(agent: &'static Agent, cloud: &dyn Cloud) {
 pub async fn watch_target(agent: &'static Agent, cloud: &dyn Cloud) {
     loop {
         if agent.sight.identity().is_none()
-            && let Some(identity) = agent.problems.unless_failed("identity", cloud.identity().await)
+            && let Some(identity) = agent
+                .problems
+                .unless_failed("identity", cloud.identity().await)
         {
             agent.adopt_state(&identity.instance_id);
             agent.sight.identity.replace(Some(identity));
@@ -36,7 +44,9 @@ pub async fn watch_target(agent: &'static Agent, cloud: &dyn Cloud) {
         }
         if let Some(Some(target)) = agent.problems.unless_failed("target", cloud.target().await) {
             let previous = agent.sight.facts().target;
-            agent.sight.note(|facts| facts.target = Some(Reading::after(previous, target, Time::now())));
+            agent
+                .sight
+                .note(|facts| facts.target = Some(Reading::after(previous, target, Time::now())));
             if previous.is_none_or(|previous| previous.value != target) {
                 agent.step_life();
                 agent.sight.read_group_now();
@@ -51,22 +61,39 @@ pub async fn watch_target(agent: &'static Agent, cloud: &dyn Cloud) {
 pub async fn watch_advice(agent: &'static Agent, cloud: &dyn Cloud) {
     agent.sight.target_tried.wait().await;
     for poll in 0.. {
-        let seen = agent.problems.unless_failed("rebalance", cloud.rebalance().await).map_or(Seen::Unknown, Seen::from);
+        let seen = agent
+            .problems
+            .unless_failed("rebalance", cloud.rebalance().await)
+            .map_or(Seen::Unknown, Seen::from);
         if agent.sight.facts().rebalance != seen {
             if let Some(at) = seen.present()
-                && agent.life.update(|life| life.announced_advice.replace(at.clone())).as_ref() != Some(at)
+                && agent
+                    .life
+                    .update(|life| life.announced_advice.replace(at.clone()))
+                    .as_ref()
+                    != Some(at)
             {
-                let text =
-                    format!("rebalance advice from {at}: this spot instance is at a raised risk of interruption");
-                agent.announce(Alert::Rebalance, EventKind::Notice, text, json!({ "notice_time": at }));
+                let text = format!(
+                    "rebalance advice from {at}: this spot instance is at a raised risk of interruption"
+                );
+                agent.announce(
+                    Alert::Rebalance,
+                    EventKind::Notice,
+                    text,
+                    json!({ "notice_time": at }),
+                );
             }
             agent.observe(|facts| facts.rebalance = seen);
         }
 
         if poll % POLLS_PER_MAINTENANCE_READ == 0
-            && let Some(events) = agent.problems.unless_failed("maintenance", cloud.maintenance().await)
+            && let Some(events) = agent
+                .problems
+                .unless_failed("maintenance", cloud.maintenance().await)
         {
-            let known = agent.life.update(|life| std::mem::replace(&mut life.announced_maintenance, events.clone()));
+            let known = agent
+                .life
+                .update(|life| std::mem::replace(&mut life.announced_maintenance, events.clone()));
             for event in events.iter().filter(|event| !known.contains(event)) {
                 agent.announce(
                     Alert::Maintenance,

@@ -19,24 +19,37 @@ const CHART_HEIGHT: usize = 5;
 
 pub fn run(mut context: Context, options: &ReplayOptions) -> Exit {
     context.override_with(options.set.iter().cloned())?;
-    let installed = AppSettings::parse("replay", &Default::default(), &Default::default(), &context.settings());
+    let installed = AppSettings::parse(
+        "replay",
+        &Default::default(),
+        &Default::default(),
+        &context.settings(),
+    );
     if let Some(fault) = installed.scaling_fault {
         return Err(format!("{fault}; --set KEY=VALUE tries another value"));
     }
 
     let file = options.file.display();
-    let bytes = read_file(&options.file).map_err(|error| format!("could not read {file}: {error}"))?;
-    let trace = trace::read(&bytes, options.column.as_deref()).map_err(|cause| format!("{file}: {cause}"))?;
+    let bytes =
+        read_file(&options.file).map_err(|error| format!("could not read {file}: {error}"))?;
+    let trace = trace::read(&bytes, options.column.as_deref())
+        .map_err(|cause| format!("{file}: {cause}"))?;
     if trace.gaps > 0 {
         remark(format!(
             "{file} has {} in its times; the rate before each holds through it.",
             counted(trace.gaps, "gap")
         ));
     }
-    let result = replay(trace.rates, options.cores.into(), options.peak_cores, &installed.scaling);
+    let result = replay(
+        trace.rates,
+        options.cores.into(),
+        options.peak_cores,
+        &installed.scaling,
+    );
 
     if let Some(path) = &options.svg {
-        fs::write(path, svg::draw(&result)).map_err(|error| format!("could not write {}: {error}", path.display()))?;
+        fs::write(path, svg::draw(&result))
+            .map_err(|error| format!("could not write {}: {error}", path.display()))?;
     }
     if options.csv {
         return match write_csv(&result) {
@@ -46,7 +59,9 @@ pub fn run(mut context: Context, options: &ReplayOptions) -> Exit {
             _ => Ok(YES),
         };
     }
-    context.show(&result.score, |score| format!("{}\n\n{}", summary(score), chart(&result)));
+    context.show(&result.score, |score| {
+        format!("{}\n\n{}", summary(score), chart(&result))
+    });
     Ok(YES)
 }
 
@@ -64,36 +79,66 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
     Ok(bytes)
 }
 
-fn write_csv(Replay { demand, workers, serving, .. }: &Replay) -> io::Result<()> {
+fn write_csv(
+    Replay {
+        demand,
+        workers,
+        serving,
+        ..
+    }: &Replay,
+) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     writeln!(out, "second,demand,workers,serving")?;
     for (second, cores) in demand.iter().enumerate() {
-        writeln!(out, "{second},{},{},{}", (cores * 1e6).round() / 1e6, workers[second], serving[second])?;
+        writeln!(
+            out,
+            "{second},{},{},{}",
+            (cores * 1e6).round() / 1e6,
+            workers[second],
+            serving[second]
+        )?;
     }
     out.flush()
 }
 
 fn length(seconds: usize) -> String {
-    let (unit, name) =
-        [(86_400, "d"), (3600, "h"), (60, "min")].into_iter().find(|(unit, _)| seconds >= 2 * unit).unwrap_or((1, "s"));
-    format!("{} {name}", crate::time::tenths(seconds as f64 / unit as f64))
+    let (unit, name) = [(86_400, "d"), (3600, "h"), (60, "min")]
+        .into_iter()
+        .find(|(unit, _)| seconds >= 2 * unit)
+        .unwrap_or((1, "s"));
+    format!(
+        "{} {name}",
+        crate::time::tenths(seconds as f64 / unit as f64)
+    )
 }
 
 fn summary(score: &Score) -> String {
     let lines = [
         ("Trace", length(score.seconds)),
         ("Unserved demand", format!("{:.3}%", score.unserved_percent)),
-        ("Mean workers", format!("{:.2} (at most {})", score.mean_workers, score.max_workers)),
+        (
+            "Mean workers",
+            format!("{:.2} (at most {})", score.mean_workers, score.max_workers),
+        ),
         ("Scaling steps", score.steps.to_string()),
     ];
-    lines.map(|(name, value)| format!("{} {value}", paint(BOLD, format!("{name:<16}")))).join("\n")
+    lines
+        .map(|(name, value)| format!("{} {value}", paint(BOLD, format!("{name:<16}"))))
+        .join("\n")
 }
 
 /// Demand above workers, on one scale.
 fn chart(result: &Replay) -> String {
-    let series =
-        [("Demand, in cores", peaks(&result.demand, CHART_WIDTH)), ("Workers", peaks(&result.workers, CHART_WIDTH))];
-    let top = series.iter().flat_map(|(_, values)| values).copied().fold(1.0, f64::max).ceil();
+    let series = [
+        ("Demand, in cores", peaks(&result.demand, CHART_WIDTH)),
+        ("Workers", peaks(&result.workers, CHART_WIDTH)),
+    ];
+    let top = series
+        .iter()
+        .flat_map(|(_, values)| values)
+        .copied()
+        .fold(1.0, f64::max)
+        .ceil();
     let panel = |(name, values): &(&str, Vec<f64>)| {
         let label = |row| match row {
             0 => format!("{top:>4}"),

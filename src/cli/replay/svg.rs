@@ -12,19 +12,29 @@ const DEMAND_COLOUR: &str = "#7aa6d6";
 const WORKERS_COLOUR: &str = "#c2410c";
 
 pub fn draw(replay: &Replay) -> String {
-    let (demand, workers) = (peaks(&replay.demand, WIDTH as usize), peaks(&replay.workers, WIDTH as usize));
+    let (demand, workers) = (
+        peaks(&replay.demand, WIDTH as usize),
+        peaks(&replay.workers, WIDTH as usize),
+    );
     let most = demand.iter().chain(&workers).copied().fold(1.0, f64::max);
     let top = (most / DIVISIONS as f64).ceil() * DIVISIONS as f64;
     let steps = |values: &[f64]| -> String {
         let step = |(index, value): (usize, &f64)| {
-            format!("V{:.1}H{:.1}", HEIGHT * (1.0 - value / top), WIDTH * (index + 1) as f64 / values.len() as f64)
+            format!(
+                "V{:.1}H{:.1}",
+                HEIGHT * (1.0 - value / top),
+                WIDTH * (index + 1) as f64 / values.len() as f64
+            )
         };
         values.iter().enumerate().map(step).collect()
     };
     let division = |index: usize| {
         let share = index as f64 / DIVISIONS as f64;
         let (x, y) = (WIDTH * share, HEIGHT * (1.0 - share));
-        let (level, time) = (top * share, length(replay.score.seconds * index / DIVISIONS));
+        let (level, time) = (
+            top * share,
+            length(replay.score.seconds * index / DIVISIONS),
+        );
         format!(
             r##"<line x2="{WIDTH}" y1="{y}" y2="{y}" stroke="#ddd"/><text x="-8" y="{y}" dy="4" text-anchor="end">{level}</text>
 <text x="{x}" y="{HEIGHT}" dy="20" text-anchor="middle">{time}</text>

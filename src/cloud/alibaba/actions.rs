@@ -48,7 +48,12 @@ struct Pending {
 }
 
 impl Alibaba {
-    pub(super) async fn hold_action(&self, group: &str, hook: &Hook, needed_until: Time) -> Result<Hold> {
+    pub(super) async fn hold_action(
+        &self,
+        group: &str,
+        hook: &Hook,
+        needed_until: Time,
+    ) -> Result<Hold> {
         let action = self.action(group, hook).await?;
         let now = Time::now();
         let mut expires = action.expires;
@@ -58,9 +63,16 @@ impl Alibaba {
         if is_due && (left < hook.timeout / 2 || self.is_our_turn(&action).await.unwrap_or(false)) {
             // Alone, ask for more than the hook's timeout only if the heartbeats left would not last. In a batch, ask
             // for all that is needed, since the batch may use up the rest.
-            let wanted =
-                if action.peers.is_empty() { needed * 2 / action.heartbeats_left } else { needed + hook.timeout };
-            let timeout = hook.timeout.max(wanted).clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT).as_secs();
+            let wanted = if action.peers.is_empty() {
+                needed * 2 / action.heartbeats_left
+            } else {
+                needed + hook.timeout
+            };
+            let timeout = hook
+                .timeout
+                .max(wanted)
+                .clamp(SHORTEST_HEARTBEAT, LONGEST_HEARTBEAT)
+                .as_secs();
             match self.send_heartbeat(&hook.id, &action.token, timeout).await {
                 Ok(()) if action.peers.is_empty() => expires = now + seconds(timeout),
                 // A peer's next heartbeat may be shorter than ours, but never than this.
@@ -72,21 +84,36 @@ impl Alibaba {
                 Err(error) => return Err(error),
             }
             self.change_action(hook, |action| {
-                (action.expires, action.heartbeats_left) = (expires, action.heartbeats_left.saturating_sub(1))
+                (action.expires, action.heartbeats_left) =
+                    (expires, action.heartbeats_left.saturating_sub(1))
             });
         }
-        Ok(if action.heartbeats_left > 0 { Hold::Extendable } else { Hold::Until(expires) })
+        Ok(if action.heartbeats_left > 0 {
+            Hold::Extendable
+        } else {
+            Hold::Until(expires)
+        })
     }
 
-    pub(super) async fn complete_action(&self, group: &str, hook: &Hook, own: Verdict) -> Result<Completion> {
+    pub(super) async fn complete_action(
+        &self,
+        group: &str,
+        hook: &Hook,
+        own: Verdict,
+    ) -> Result<Completion> {
         let action = self.action(group, hook).await?;
         let mut verdict = own;
         if !action.peers.is_empty() {
             self.change_action(hook, |action| action.is_done = true);
             let left_alone = |error: CloudError| {
-                let shared = format!("the action is shared with {}", counted(action.peers.len(), "other instance"));
+                let shared = format!(
+                    "the action is shared with {}",
+                    counted(action.peers.len(), "other instance")
+                );
                 CloudError {
-                    message: format!("{shared} and is left to its timeout unless this works: {error}"),
+                    message: format!(
+                        "{shared} and is left to its timeout unless this works: {error}"
+                    ),
                     ..error
                 }
             };
@@ -98,14 +125,25 @@ impl Alibaba {
             match batch_barrier(own, &peers) {
                 Barrier::Complete(joint) => verdict = joint,
                 Barrier::WaitFor(silent) => {
-                    let ids = action.peers.iter().zip(peers).filter(|(_, peer)| *peer == Peer::Silent);
-                    let some = ids.map(|(id, _)| id.as_str()).take(3).collect::<Vec<_>>().join(", ");
+                    let ids = action
+                        .peers
+                        .iter()
+                        .zip(peers)
+                        .filter(|(_, peer)| *peer == Peer::Silent);
+                    let some = ids
+                        .map(|(id, _)| id.as_str())
+                        .take(3)
+                        .collect::<Vec<_>>()
+                        .join(", ");
                     let others = counted(silent, "other instance");
-                    return Ok(Completion::Later(format!("the shared action waits for {others} ({some})")));
+                    return Ok(Completion::Later(format!(
+                        "the shared action waits for {others} ({some})"
+                    )));
                 }
             }
         }
-        self.send_completion(&hook.id, &action.token, verdict).await?;
+        self.send_completion(&hook.id, &action.token, verdict)
+            .await?;
         self.actions.borrow_mut().remove(&hook.id);
         Ok(Completion::Done(verdict))
     }
@@ -119,17 +157,30 @@ impl Alibaba {
         })
     }
 
-    pub(super) async fn send_heartbeat(&self, hook_id: &str, token: &str, timeout: u64) -> Result<()> {
+    pub(super) async fn send_heartbeat(
+        &self,
+        hook_id: &str,
+        token: &str,
+        timeout: u64,
+    ) -> Result<()> {
         // This call alone begins its parameters in lower case.
         let query = parameters([
             ("lifecycleHookId", hook_id),
             ("lifecycleActionToken", token),
             ("heartbeatTimeout", &timeout.to_string()),
         ]);
-        self.api.call(ESS, "RecordLifecycleActionHeartbeat", query).await.map(drop)
+        self.api
+            .call(ESS, "RecordLifecycleActionHeartbeat", query)
+            .await
+            .map(drop)
     }
 
-    pub(super) async fn send_completion(&self, hook_id: &str, token: &str, verdict: Verdict) -> Result<()> {
+    pub(super) async fn send_completion(
+        &self,
+        hook_id: &str,
+        token: &str,
+        verdict: Verdict,
+    ) -> Result<()> {
         let result = word(verdict);
         let query = parameters([
             ("LifecycleHookId", hook_id),
@@ -137,7 +188,10 @@ impl Alibaba {
             ("LifecycleActionResult", &result),
             ("ClientToken", &sha256_hex(format!("{token}{result}"))),
         ]);
-        self.api.call(ESS, "CompleteLifecycleAction", query).await.map(drop)
+        self.api
+            .call(ESS, "CompleteLifecycleAction", query)
+            .await
+            .map(drop)
     }
 
     /// The batch shares its heartbeats, so the lowest id that is not yet done goes first.
@@ -146,7 +200,11 @@ impl Alibaba {
             return Ok(true);
         }
         let (own, states) = (self.api.instance_id().await?, self.peers(action).await?);
-        Ok(action.peers.iter().zip(states).all(|(id, state)| state != Peer::Silent || *id > own))
+        Ok(action
+            .peers
+            .iter()
+            .zip(states)
+            .all(|(id, state)| state != Peer::Silent || *id > own))
     }
 
     fn change_action(&self, hook: &Hook, change: impl FnOnce(&mut Action)) {
@@ -160,7 +218,10 @@ impl Alibaba {
         if hook.id.is_empty() {
             return Err(CloudError::new(
                 Fault::Other,
-                format!("the id of hook {:?} is unknown, since the hooks cannot be read", hook.name),
+                format!(
+                    "the id of hook {:?} is unknown, since the hooks cannot be read",
+                    hook.name
+                ),
             ));
         }
         let own = self.api.instance_id().await?;
@@ -170,27 +231,53 @@ impl Alibaba {
                     && action.lifecycle_action_status == "Pending"
                     && action.instance_ids.contains(&own)
             };
-            let Some(found) = self.pending_actions(&activity.scaling_activity_id).await?.into_iter().find(ours) else {
+            let Some(found) = self
+                .pending_actions(&activity.scaling_activity_id)
+                .await?
+                .into_iter()
+                .find(ours)
+            else {
                 continue;
             };
-            let began = activity.start_time.as_deref().and_then(Time::parse).max(self.not_waiting_at.get());
+            let began = activity
+                .start_time
+                .as_deref()
+                .and_then(Time::parse)
+                .max(self.not_waiting_at.get());
             let action = Action {
                 expires: began.unwrap_or_else(Time::now) + hook.timeout,
                 activity: activity.scaling_activity_id,
                 token: found.lifecycle_action_token,
-                peers: found.instance_ids.into_iter().filter(|id| *id != own).collect(),
+                peers: found
+                    .instance_ids
+                    .into_iter()
+                    .filter(|id| *id != own)
+                    .collect(),
                 heartbeats_left: MOST_HEARTBEATS,
                 is_done: false,
                 marked: None,
             };
-            return Ok(self.actions.borrow_mut().entry(hook.id.clone()).or_insert(action).clone());
+            return Ok(self
+                .actions
+                .borrow_mut()
+                .entry(hook.id.clone())
+                .or_insert(action)
+                .clone());
         }
-        Err(CloudError::new(Fault::NoAction, format!("no pending action of hook {:?} lists this instance", hook.name)))
+        Err(CloudError::new(
+            Fault::NoAction,
+            format!(
+                "no pending action of hook {:?} lists this instance",
+                hook.name
+            ),
+        ))
     }
 
     async fn running_activities(&self, group: &str) -> Result<Vec<Activity>> {
         let filter = parameters([("ScalingGroupId", group), ("StatusCode", "InProgress")]);
-        self.api.numbered_pages("DescribeScalingActivities", "/ScalingActivities", filter).await
+        self.api
+            .numbered_pages("DescribeScalingActivities", "/ScalingActivities", filter)
+            .await
     }
 
     async fn pending_actions(&self, activity: &str) -> Result<Vec<Pending>> {
@@ -199,11 +286,16 @@ impl Alibaba {
             ("LifecycleActionStatus", "Pending"),
             ("MaxResults", &PAGE_SIZE.to_string()),
         ]);
-        self.api.token_pages(ESS, "DescribeLifecycleActions", "/LifecycleActions", filter).await
+        self.api
+            .token_pages(ESS, "DescribeLifecycleActions", "/LifecycleActions", filter)
+            .await
     }
 
     /// The two lists that finding a token needs.
     pub(super) async fn probe_lists(&self, group: &str, activity: &str) -> [Result<()>; 2] {
-        [self.running_activities(group).await.map(drop), self.pending_actions(activity).await.map(drop)]
+        [
+            self.running_activities(group).await.map(drop),
+            self.pending_actions(activity).await.map(drop),
+        ]
     }
 }

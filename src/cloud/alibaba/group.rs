@@ -39,7 +39,10 @@ struct ListedHook {
 impl ListedHook {
     fn active(self) -> Option<Hook> {
         let transition = match self.lifecycle_transition.as_str() {
-            _ if self.lifecycle_hook_status.is_some_and(|status| status.eq_ignore_ascii_case("inactive")) => {
+            _ if self
+                .lifecycle_hook_status
+                .is_some_and(|status| status.eq_ignore_ascii_case("inactive")) =>
+            {
                 return None;
             }
             "SCALE_OUT" => Transition::Launch,
@@ -47,17 +50,24 @@ impl ListedHook {
             _ => return None,
         };
         Some(Hook {
-            name: self.lifecycle_hook_name.unwrap_or_else(|| self.lifecycle_hook_id.clone()),
+            name: self
+                .lifecycle_hook_name
+                .unwrap_or_else(|| self.lifecycle_hook_id.clone()),
             id: self.lifecycle_hook_id,
             transition,
             timeout: seconds(self.heartbeat_timeout.unwrap_or(600).clamp(1, 21_600)),
             // At scale-out, ROLLBACK acts as ABANDON.
-            default_result: if self.default_result.is_none_or(|result| result == "CONTINUE") {
+            default_result: if self
+                .default_result
+                .is_none_or(|result| result == "CONTINUE")
+            {
                 Verdict::Continue
             } else {
                 Verdict::Abandon
             },
-            notifies: self.notification_arn.is_some_and(|target| !target.is_empty()),
+            notifies: self
+                .notification_arn
+                .is_some_and(|target| !target.is_empty()),
         })
     }
 }
@@ -77,12 +87,16 @@ fn stage(state: &str) -> Stage {
 
 impl Alibaba {
     async fn instances(&self, filter: Pairs) -> Result<Vec<Instance>> {
-        self.api.numbered_pages("DescribeScalingInstances", "/ScalingInstances", filter).await
+        self.api
+            .numbered_pages("DescribeScalingInstances", "/ScalingInstances", filter)
+            .await
     }
 
     /// A filter that the API does not know may be ignored, so the answer is filtered again.
     pub(super) async fn members(&self, group: &str) -> Result<Vec<Instance>> {
-        let mut members = self.instances(parameters([("ScalingGroupId", group)])).await?;
+        let mut members = self
+            .instances(parameters([("ScalingGroupId", group)]))
+            .await?;
         members.retain(|member| member.scaling_group_id == group);
         Ok(members)
     }
@@ -112,7 +126,10 @@ impl Hooks for Alibaba {
 
     async fn membership(&self) -> Result<Membership> {
         let asked_at = Time::now();
-        let own = self.instances_among(&[self.api.instance_id().await?]).await?.pop();
+        let own = self
+            .instances_among(&[self.api.instance_id().await?])
+            .await?
+            .pop();
         let membership = own.map_or(Membership::OUTSIDE, |own| Membership {
             stage: stage(&own.lifecycle_state),
             state: Some(excerpt(&own.lifecycle_state, 60)),
@@ -127,8 +144,10 @@ impl Hooks for Alibaba {
 
     async fn hooks(&self, group: &str) -> Result<Vec<Hook>> {
         let filter = parameters([("ScalingGroupId", group)]);
-        let listed: Vec<ListedHook> =
-            self.api.numbered_pages("DescribeLifecycleHooks", "/LifecycleHooks", filter).await?;
+        let listed: Vec<ListedHook> = self
+            .api
+            .numbered_pages("DescribeLifecycleHooks", "/LifecycleHooks", filter)
+            .await?;
         Ok(listed.into_iter().filter_map(ListedHook::active).collect())
     }
 
@@ -148,7 +167,10 @@ impl Members for Alibaba {
     async fn fleet(&self, group: &str) -> Result<Fleet> {
         let serving = self.members(group).await?.into_iter().filter(|member| {
             stage(&member.lifecycle_state) == Stage::InService
-                && member.health_status.as_ref().is_some_and(|health| health.eq_ignore_ascii_case("healthy"))
+                && member
+                    .health_status
+                    .as_ref()
+                    .is_some_and(|health| health.eq_ignore_ascii_case("healthy"))
         });
         Ok(Fleet {
             scope: Scope::Group,
@@ -162,16 +184,36 @@ impl Members for Alibaba {
 impl Balancers for Alibaba {
     async fn balancing(&self, group: &str) -> Result<Balancing> {
         let filter = parameters([("ScalingGroupIds.1", group)]);
-        let groups: Vec<Value> = self.api.numbered_pages("DescribeScalingGroups", "/ScalingGroups", filter).await?;
-        let kinds = ["LoadBalancerIds", "VServerGroups", "AlbServerGroups", "ServerGroups"];
-        let mut own = groups.iter().filter(|listed| listed["ScalingGroupId"] == group);
-        let others =
-            own.any(|listed| kinds.iter().any(|kind| listed[kind].as_array().is_some_and(|list| !list.is_empty())));
+        let groups: Vec<Value> = self
+            .api
+            .numbered_pages("DescribeScalingGroups", "/ScalingGroups", filter)
+            .await?;
+        let kinds = [
+            "LoadBalancerIds",
+            "VServerGroups",
+            "AlbServerGroups",
+            "ServerGroups",
+        ];
+        let mut own = groups
+            .iter()
+            .filter(|listed| listed["ScalingGroupId"] == group);
+        let others = own.any(|listed| {
+            kinds
+                .iter()
+                .any(|kind| listed[kind].as_array().is_some_and(|list| !list.is_empty()))
+        });
         // ESS takes an instance out of its balancers at once, and states no delay.
-        Ok(Balancing { others, delay: Some(Duration::ZERO), ..Balancing::default() })
+        Ok(Balancing {
+            others,
+            delay: Some(Duration::ZERO),
+            ..Balancing::default()
+        })
     }
 
     async fn set_registered(&self, target_group: &str, _registered: bool) -> Result<()> {
-        Err(CloudError::new(Fault::Other, format!("{target_group} is not a target group on Alibaba Cloud")))
+        Err(CloudError::new(
+            Fault::Other,
+            format!("{target_group} is not a target group on Alibaba Cloud"),
+        ))
     }
 }

@@ -20,12 +20,20 @@ pub struct Tag {
 
 /// The digest keeps the mark of an earlier activity from counting. Peers of other releases read this format.
 fn mark_text(activity: &str, verdict: Verdict) -> String {
-    format!("v1:{}:{}", word(verdict).to_lowercase(), &sha256_hex(activity)[..32])
+    format!(
+        "v1:{}:{}",
+        word(verdict).to_lowercase(),
+        &sha256_hex(activity)[..32]
+    )
 }
 
 impl Alibaba {
     pub(super) async fn mark(&self, action: &Action, verdict: Verdict) -> Result<()> {
-        self.write_tag(&self.taggable_id().await?, &mark_text(&action.activity, verdict)).await
+        self.write_tag(
+            &self.taggable_id().await?,
+            &mark_text(&action.activity, verdict),
+        )
+        .await
     }
 
     /// In the order of `action.peers`.
@@ -33,12 +41,19 @@ impl Alibaba {
         self.taggable_id().await?;
         let tags = self.read_tags(&action.peers).await?;
         let verdict_of = |id: &String| {
-            let tag = tags.iter().find(|tag| tag.resource_id == *id && tag.tag_key == MODULE_NAME)?;
+            let tag = tags
+                .iter()
+                .find(|tag| tag.resource_id == *id && tag.tag_key == MODULE_NAME)?;
             [Verdict::Continue, Verdict::Abandon]
                 .into_iter()
                 .find(|verdict| tag.tag_value == Some(mark_text(&action.activity, *verdict)))
         };
-        let unmarked: Vec<String> = action.peers.iter().filter(|id| verdict_of(id).is_none()).cloned().collect();
+        let unmarked: Vec<String> = action
+            .peers
+            .iter()
+            .filter(|id| verdict_of(id).is_none())
+            .cloned()
+            .collect();
         let present = self.instances_among(&unmarked).await?;
         let state = |id| match verdict_of(id) {
             Some(verdict) => Peer::Done(verdict),
@@ -51,7 +66,10 @@ impl Alibaba {
     pub(super) async fn taggable_id(&self) -> Result<String> {
         let id = self.api.instance_id().await?;
         if id.starts_with("eci-") {
-            return Err(CloudError::new(Fault::Denied, "an ECI container instance cannot be tagged".into()));
+            return Err(CloudError::new(
+                Fault::Denied,
+                "an ECI container instance cannot be tagged".into(),
+            ));
         }
         Ok(id)
     }
@@ -71,7 +89,11 @@ impl Alibaba {
         for some in instances.chunks(PAGE_SIZE) {
             let mut query = numbered("ResourceId", some);
             query.insert("ResourceType".into(), "instance".into());
-            tags.extend(self.api.token_pages(ECS, "ListTagResources", "/TagResources/TagResource", query).await?);
+            tags.extend(
+                self.api
+                    .token_pages(ECS, "ListTagResources", "/TagResources/TagResource", query)
+                    .await?,
+            );
         }
         Ok(tags)
     }

@@ -37,7 +37,12 @@ pub struct Alibaba {
 impl Alibaba {
     /// With `on_ecs` false the metadata service is never asked, not even for credentials.
     pub fn new(settings: &Settings, on_ecs: bool) -> Self {
-        let address = settings.host.metadata_url.clone().or_else(|| METADATA_ADDRESS.parse().ok()).filter(|_| on_ecs);
+        let address = settings
+            .host
+            .metadata_url
+            .clone()
+            .or_else(|| METADATA_ADDRESS.parse().ok())
+            .filter(|_| on_ecs);
         let metadata = address.map(|address| Metadata::new(address, "x-aliyun-ecs-metadata-token"));
         Alibaba {
             api: Rc::new(Api::new(settings, metadata)),
@@ -65,15 +70,28 @@ impl Notices for Alibaba {
     async fn interruption(&self) -> Result<Option<Interruption>> {
         const PATH: &str = "meta-data/instance/spot/termination-time";
         let metadata = self.api.metadata()?;
-        let Some(at_text) = metadata.text(PATH).await? else { return Ok(None) };
+        let Some(at_text) = metadata.text(PATH).await? else {
+            return Ok(None);
+        };
         let at = Time::parse(&at_text).ok_or_else(|| metadata.unexpected(PATH, &at_text))?;
-        Ok(Some(Interruption { action: "terminate".into(), at, at_text, longest_warning: self.spot_warning() }))
+        Ok(Some(Interruption {
+            action: "terminate".into(),
+            at,
+            at_text,
+            longest_warning: self.spot_warning(),
+        }))
     }
 }
 
 #[test]
 fn the_default_addresses_are_those_inside_a_vpc() {
     assert_eq!(METADATA_ADDRESS, "http://100.100.100.200");
-    assert_eq!(api::ESS.default_address("cn-hangzhou"), "https://ess-vpc.cn-hangzhou.aliyuncs.com/");
-    assert_eq!(oss::default_address("b", "cn-hangzhou", true), "https://b.oss-cn-hangzhou-internal.aliyuncs.com");
+    assert_eq!(
+        api::ESS.default_address("cn-hangzhou"),
+        "https://ess-vpc.cn-hangzhou.aliyuncs.com/"
+    );
+    assert_eq!(
+        oss::default_address("b", "cn-hangzhou", true),
+        "https://b.oss-cn-hangzhou-internal.aliyuncs.com"
+    );
 }

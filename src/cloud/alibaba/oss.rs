@@ -30,16 +30,26 @@ pub struct OssClaims {
 }
 
 pub fn default_address(bucket: &str, region: &str, from_inside: bool) -> String {
-    format!("https://{bucket}.oss-{region}{}.aliyuncs.com", if from_inside { "-internal" } else { "" })
+    format!(
+        "https://{bucket}.oss-{region}{}.aliyuncs.com",
+        if from_inside { "-internal" } else { "" }
+    )
 }
 
 impl OssClaims {
     pub fn new(api: Rc<Api>, address: StoreAddress) -> Self {
-        OssClaims { api, address, is_sound: Cell::new(None) }
+        OssClaims {
+            api,
+            address,
+            is_sound: Cell::new(None),
+        }
     }
 
     fn name(&self) -> String {
-        format!("the claim store oss://{}/{}", self.address.bucket, self.address.prefix)
+        format!(
+            "the claim store oss://{}/{}",
+            self.address.bucket, self.address.prefix
+        )
     }
 
     fn refuse_if_unsound(&self) -> Result<(), String> {
@@ -54,12 +64,15 @@ impl OssClaims {
     }
 
     async fn put_if_absent(&self, key: &str, body: &[u8]) -> Result<bool, String> {
-        let reply = self.request("oss:PutObject", Method::PUT, key, body).await?;
+        let reply = self
+            .request("oss:PutObject", Method::PUT, key, body)
+            .await?;
         // Versioning can be switched on at any time.
         if reply.headers().contains_key("x-oss-version-id") {
             self.is_sound.set(Some(false));
         }
-        self.refuse_if_unsound().map(|()| reply.status().is_success())
+        self.refuse_if_unsound()
+            .map(|()| reply.status().is_success())
     }
 
     async fn request(
@@ -70,19 +83,43 @@ impl OssClaims {
         body: &[u8],
     ) -> Result<http::Response<String>, String> {
         let action = format!("{permission} on {}", self.name());
-        let request = self.signed(method, key, body).await.map_err(|error| format!("{action} failed: {error}"))?;
-        let reply = fetch(request).await.map_err(|cause| CloudError::unreachable(&action, &cause).message)?;
-        let code = crate::cloud::xml_error_code(reply.body()).unwrap_or(reply.status().as_str()).to_owned();
-        if reply.status().is_success() || reply.status() == StatusCode::CONFLICT && code == "FileAlreadyExists" {
+        let request = self
+            .signed(method, key, body)
+            .await
+            .map_err(|error| format!("{action} failed: {error}"))?;
+        let reply = fetch(request)
+            .await
+            .map_err(|cause| CloudError::unreachable(&action, &cause).message)?;
+        let code = crate::cloud::xml_error_code(reply.body())
+            .unwrap_or(reply.status().as_str())
+            .to_owned();
+        if reply.status().is_success()
+            || reply.status() == StatusCode::CONFLICT && code == "FileAlreadyExists"
+        {
             return Ok(reply);
         }
-        let error = CloudError::refused(fault(&code), &action, &code, "check the bucket's name and region");
+        let error = CloudError::refused(
+            fault(&code),
+            &action,
+            &code,
+            "check the bucket's name and region",
+        );
         self.api.keys.forget_if_refused(&error);
         Err(error.message)
     }
 
-    async fn signed(&self, method: Method, key: &str, body: &[u8]) -> Result<reqwest::RequestBuilder, Box<dyn Error>> {
-        let StoreAddress { bucket, prefix, region: named_region, .. } = &self.address;
+    async fn signed(
+        &self,
+        method: Method,
+        key: &str,
+        body: &[u8],
+    ) -> Result<reqwest::RequestBuilder, Box<dyn Error>> {
+        let StoreAddress {
+            bucket,
+            prefix,
+            region: named_region,
+            ..
+        } = &self.address;
         let region = match named_region {
             Some(region) => region.clone(),
             None => self.api.metadata()?.identity().await?.region,
@@ -97,8 +134,10 @@ impl OssClaims {
             .collect();
         let url = Url::parse(&format!("{base}{path}"))?;
 
-        let request =
-            http::Request::builder().method(method).uri(url.as_str()).header("x-oss-forbid-overwrite", "true");
+        let request = http::Request::builder()
+            .method(method)
+            .uri(url.as_str())
+            .header("x-oss-forbid-overwrite", "true");
         let (mut parts, ()) = request.body(())?.into_parts();
         let keys = self.api.credentials().await?;
         let credential = Credential {
@@ -107,10 +146,21 @@ impl OssClaims {
             security_token: keys.token,
             expires_in: None,
         };
-        let signer = RequestSigner::new(bucket).with_region(region).with_signing_version(SigningVersion::V4);
-        signer.sign_request(&Context::new().with_crypto(Sha256Only), &mut parts, Some(&credential), None).await?;
+        let signer = RequestSigner::new(bucket)
+            .with_region(region)
+            .with_signing_version(SigningVersion::V4);
+        signer
+            .sign_request(
+                &Context::new().with_crypto(Sha256Only),
+                &mut parts,
+                Some(&credential),
+                None,
+            )
+            .await?;
         // Alibaba's own SDKs leave an empty list out, which does not change the signature.
-        let authorization = parts.headers[AUTHORIZATION].to_str()?.replace("AdditionalHeaders=, ", "");
+        let authorization = parts.headers[AUTHORIZATION]
+            .to_str()?
+            .replace("AdditionalHeaders=, ", "");
         parts.headers.insert(AUTHORIZATION, authorization.parse()?);
         Ok(http_client(Proxy::FromEnvironment, &url)?
             .request(parts.method, url)
@@ -132,13 +182,20 @@ impl ClaimStore for OssClaims {
     async fn read(&self, key: &str) -> Result<Vec<u8>, String> {
         // Reading back our own write proves nothing unless the condition is known to hold.
         self.refuse_if_unsound()?;
-        self.is_sound.get().ok_or_else(|| format!("{} has not been checked yet", self.name()))?;
-        Ok(self.request("oss:GetObject", Method::GET, key, b"").await?.into_body().into_bytes())
+        self.is_sound
+            .get()
+            .ok_or_else(|| format!("{} has not been checked yet", self.name()))?;
+        Ok(self
+            .request("oss:GetObject", Method::GET, key, b"")
+            .await?
+            .into_body()
+            .into_bytes())
     }
 
     /// Writes one probe object twice: the second write must be refused.
     async fn check(&self) -> Result<(), String> {
-        let overwritten = self.put_if_absent(PROBE_KEY, b"{}").await? && self.put_if_absent(PROBE_KEY, b"{}").await?;
+        let overwritten = self.put_if_absent(PROBE_KEY, b"{}").await?
+            && self.put_if_absent(PROBE_KEY, b"{}").await?;
         self.is_sound.set(Some(!overwritten));
         self.read(PROBE_KEY).await.map(drop)
     }

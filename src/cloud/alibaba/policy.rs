@@ -9,10 +9,15 @@ use crate::lifecycle::{Balancing, Verdict};
 use crate::settings::Settings;
 
 pub fn policy(settings: &Settings) -> Value {
-    let allow =
-        |actions: &[&str], resource: &str| json!({ "Effect": "Allow", "Action": actions, "Resource": resource });
-    let mut statements =
-        vec![allow(&["ess:DescribeScalingInstances", "ess:DescribeScalingGroups", "ess:DescribeLifecycleHooks"], "*")];
+    let allow = |actions: &[&str], resource: &str| json!({ "Effect": "Allow", "Action": actions, "Resource": resource });
+    let mut statements = vec![allow(
+        &[
+            "ess:DescribeScalingInstances",
+            "ess:DescribeScalingGroups",
+            "ess:DescribeLifecycleHooks",
+        ],
+        "*",
+    )];
     if uses_hooks(settings) {
         let actions = [
             "ess:DescribeScalingActivities",
@@ -21,9 +26,17 @@ pub fn policy(settings: &Settings) -> Value {
             "ess:RecordLifecycleActionHeartbeat",
             "ecs:ListTagResources",
         ];
-        statements.extend([allow(&actions, "*"), allow(&["ecs:TagResources"], "acs:ecs:*:*:instance/*")]);
+        statements.extend([
+            allow(&actions, "*"),
+            allow(&["ecs:TagResources"], "acs:ecs:*:*:instance/*"),
+        ]);
     }
-    if let Some(store) = settings.host.claim_store.as_ref().filter(|store| store.provider == Provider::Alibaba) {
+    if let Some(store) = settings
+        .host
+        .claim_store
+        .as_ref()
+        .filter(|store| store.provider == Provider::Alibaba)
+    {
         statements.push(allow(
             &["oss:PutObject", "oss:GetObject"],
             &format!("acs:oss:*:*:{}/{}*", store.bucket, store.prefix),
@@ -39,7 +52,10 @@ impl Permissions for Alibaba {
         if has_hooks {
             results.extend(self.probe_lists(group, PROBE_NAME).await);
             results.push(self.send_heartbeat(PROBE_NAME, PROBE_NAME, 30).await);
-            results.push(self.send_completion(PROBE_NAME, PROBE_NAME, Verdict::Continue).await);
+            results.push(
+                self.send_completion(PROBE_NAME, PROBE_NAME, Verdict::Continue)
+                    .await,
+            );
             if let Ok(own) = self.taggable_id().await {
                 results.push(self.write_tag(PROBE_INSTANCE, PROBE_NAME).await);
                 results.push(self.read_tags(&[own]).await.map(drop));

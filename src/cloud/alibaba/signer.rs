@@ -17,17 +17,45 @@ pub type Pairs = BTreeMap<String, String>;
 /// Sent exactly as it is signed.
 pub fn canonical_query(query: &Pairs) -> String {
     let encoded = |text| utf8_percent_encode(text, RESERVED);
-    query.iter().map(|(name, value)| format!("{}={}", encoded(name), encoded(value))).collect::<Vec<_>>().join("&")
+    query
+        .iter()
+        .map(|(name, value)| format!("{}={}", encoded(name), encoded(value)))
+        .collect::<Vec<_>>()
+        .join("&")
 }
 
 /// The `Authorization` header for a request to `/` that signs all of `headers`.
-pub fn authorization(method: &str, query: &Pairs, headers: &Pairs, body: &str, key_id: &str, secret: &str) -> String {
-    let header_lines: String = headers.iter().map(|(name, value)| format!("{name}:{}\n", value.trim())).collect();
-    let header_names = headers.keys().map(String::as_str).collect::<Vec<_>>().join(";");
-    let request = [method, "/", &canonical_query(query), &header_lines, &header_names, &sha256_hex(body)].join("\n");
+pub fn authorization(
+    method: &str,
+    query: &Pairs,
+    headers: &Pairs,
+    body: &str,
+    key_id: &str,
+    secret: &str,
+) -> String {
+    let header_lines: String = headers
+        .iter()
+        .map(|(name, value)| format!("{name}:{}\n", value.trim()))
+        .collect();
+    let header_names = headers
+        .keys()
+        .map(String::as_str)
+        .collect::<Vec<_>>()
+        .join(";");
+    let request = [
+        method,
+        "/",
+        &canonical_query(query),
+        &header_lines,
+        &header_names,
+        &sha256_hex(body),
+    ]
+    .join("\n");
 
-    let signature =
-        hex::encode(hmac_sha256(secret.as_bytes(), format!("{ALGORITHM}\n{}", sha256_hex(request)).as_bytes()));
+    let signature = hex::encode(hmac_sha256(
+        secret.as_bytes(),
+        format!("{ALGORITHM}\n{}", sha256_hex(request)).as_bytes(),
+    ));
     format!("{ALGORITHM} Credential={key_id},SignedHeaders={header_names},Signature={signature}")
 }
 
@@ -54,7 +82,9 @@ impl CryptoProvider for Sha256Only {
     }
 
     fn sha1(&self, _: &[u8]) -> reqsign_core::Result<[u8; 20]> {
-        Err(reqsign_core::Error::config_invalid("version 4 signatures use no SHA-1"))
+        Err(reqsign_core::Error::config_invalid(
+            "version 4 signatures use no SHA-1",
+        ))
     }
 
     fn hmac_sha1(&self, _: &[u8], input: &[u8]) -> reqsign_core::Result<[u8; 20]> {
@@ -64,14 +94,18 @@ impl CryptoProvider for Sha256Only {
 
 #[test]
 fn every_signature_made_by_alibabas_own_sdk_is_reproduced() {
-    let file: serde_json::Value = serde_json::from_str(include_str!("signing-vectors.json")).unwrap();
+    let file: serde_json::Value =
+        serde_json::from_str(include_str!("signing-vectors.json")).unwrap();
     let pairs = |value: &serde_json::Value| serde_json::from_value::<Pairs>(value.clone()).unwrap();
     let vectors = file["vectors"].as_array().unwrap();
     assert_eq!(vectors.len(), 9);
     for vector in vectors {
         let input = |name: &str| vector["inputs"][name].as_str().unwrap();
         for expected in [&vector["captured"], &vector["minimal"]] {
-            let (query, headers) = (pairs(&vector["inputs"]["query"]), pairs(&expected["signed_headers"]));
+            let (query, headers) = (
+                pairs(&vector["inputs"]["query"]),
+                pairs(&expected["signed_headers"]),
+            );
             let signed = authorization(
                 input("method"),
                 &query,

@@ -27,9 +27,21 @@ impl Hooks for Aws {
 
     async fn membership(&self) -> Result<Membership> {
         let id = self.session.instance_id().await?;
-        let reply = self.auto_scaling().await?.describe_auto_scaling_instances().instance_ids(&id).send().await;
-        let reply = reply.map_err(|error| self.session.failure("autoscaling:DescribeAutoScalingInstances", error))?;
-        let own = reply.auto_scaling_instances().iter().find(|instance| instance.instance_id() == Some(&id));
+        let reply = self
+            .auto_scaling()
+            .await?
+            .describe_auto_scaling_instances()
+            .instance_ids(&id)
+            .send()
+            .await;
+        let reply = reply.map_err(|error| {
+            self.session
+                .failure("autoscaling:DescribeAutoScalingInstances", error)
+        })?;
+        let own = reply
+            .auto_scaling_instances()
+            .iter()
+            .find(|instance| instance.instance_id() == Some(&id));
         Ok(own.map_or(Membership::OUTSIDE, |own| Membership {
             group: own.auto_scaling_group_name().map(str::to_owned),
             stage: stage(own.lifecycle_state().unwrap_or_default()),
@@ -38,23 +50,52 @@ impl Hooks for Aws {
     }
 
     async fn hooks(&self, group: &str) -> Result<Vec<Hook>> {
-        let reply = self.auto_scaling().await?.describe_lifecycle_hooks().auto_scaling_group_name(group).send().await;
-        let reply = reply.map_err(|error| self.session.failure("autoscaling:DescribeLifecycleHooks", error))?;
+        let reply = self
+            .auto_scaling()
+            .await?
+            .describe_lifecycle_hooks()
+            .auto_scaling_group_name(group)
+            .send()
+            .await;
+        let reply = reply.map_err(|error| {
+            self.session
+                .failure("autoscaling:DescribeLifecycleHooks", error)
+        })?;
         Ok(reply.lifecycle_hooks().iter().filter_map(hook).collect())
     }
 
     async fn heartbeat(&self, group: &str, hook: &Hook, _needed_until: Time) -> Result<Hold> {
-        let call = self.auto_scaling().await?.record_lifecycle_action_heartbeat().auto_scaling_group_name(group);
-        let reply = call.lifecycle_hook_name(&hook.name).instance_id(self.session.instance_id().await?).send().await;
-        reply.map_err(|error| self.session.failure("autoscaling:RecordLifecycleActionHeartbeat", error))?;
+        let call = self
+            .auto_scaling()
+            .await?
+            .record_lifecycle_action_heartbeat()
+            .auto_scaling_group_name(group);
+        let reply = call
+            .lifecycle_hook_name(&hook.name)
+            .instance_id(self.session.instance_id().await?)
+            .send()
+            .await;
+        reply.map_err(|error| {
+            self.session
+                .failure("autoscaling:RecordLifecycleActionHeartbeat", error)
+        })?;
         Ok(Hold::Extendable)
     }
 
     async fn complete(&self, group: &str, hook: &Hook, verdict: Verdict) -> Result<Completion> {
-        let call = self.auto_scaling().await?.complete_lifecycle_action().auto_scaling_group_name(group);
-        let call = call.lifecycle_hook_name(&hook.name).instance_id(self.session.instance_id().await?);
+        let call = self
+            .auto_scaling()
+            .await?
+            .complete_lifecycle_action()
+            .auto_scaling_group_name(group);
+        let call = call
+            .lifecycle_hook_name(&hook.name)
+            .instance_id(self.session.instance_id().await?);
         let reply = call.lifecycle_action_result(word(verdict)).send().await;
-        reply.map_err(|error| self.session.failure("autoscaling:CompleteLifecycleAction", error))?;
+        reply.map_err(|error| {
+            self.session
+                .failure("autoscaling:CompleteLifecycleAction", error)
+        })?;
         Ok(Completion::Done(verdict))
     }
 }
@@ -67,8 +108,14 @@ fn hook(listed: &LifecycleHook) -> Option<Hook> {
     };
     Some(Hook {
         timeout: seconds(listed.heartbeat_timeout().unwrap_or(3600).max(1) as u64),
-        default_result: if listed.default_result() == Some("CONTINUE") { Verdict::Continue } else { Verdict::Abandon },
-        notifies: listed.notification_target_arn().is_some_and(|target| !target.is_empty()),
+        default_result: if listed.default_result() == Some("CONTINUE") {
+            Verdict::Continue
+        } else {
+            Verdict::Abandon
+        },
+        notifies: listed
+            .notification_target_arn()
+            .is_some_and(|target| !target.is_empty()),
         ..Hook::named(listed.lifecycle_hook_name()?, transition)
     })
 }
@@ -80,9 +127,16 @@ fn stage(state: &str) -> Stage {
         "InService" => Stage::InService,
         "EnteringStandby" | "Standby" | "Detaching" | "Detached" => Stage::Standby,
         "Terminating" | "Warmed:Terminating" | "ReplacingRootVolume" => Stage::Leaving,
-        "Terminating:Wait" | "Warmed:Terminating:Wait" | "ReplacingRootVolume:Wait" => Stage::LeaveWait,
-        "Terminating:Proceed" | "Terminating:Retained" | "Terminated" | "ReplacingRootVolume:Proceed" => Stage::Left,
-        "Warmed:Terminating:Proceed" | "Warmed:Terminating:Retained" | "Warmed:Terminated" => Stage::Left,
+        "Terminating:Wait" | "Warmed:Terminating:Wait" | "ReplacingRootVolume:Wait" => {
+            Stage::LeaveWait
+        }
+        "Terminating:Proceed"
+        | "Terminating:Retained"
+        | "Terminated"
+        | "ReplacingRootVolume:Proceed" => Stage::Left,
+        "Warmed:Terminating:Proceed" | "Warmed:Terminating:Retained" | "Warmed:Terminated" => {
+            Stage::Left
+        }
         "Warmed:Pending" => Stage::Warming,
         "Warmed:Pending:Wait" => Stage::WarmWait,
         "Warmed:Pending:Proceed" | "Warmed:Pending:Retained" => Stage::Warm,

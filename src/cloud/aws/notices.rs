@@ -41,7 +41,12 @@ fn interruption(action: &str, time: &str) -> Option<Interruption> {
         "hibernate" => seconds(15),
         _ => return None,
     };
-    Some(Interruption { action: action.to_owned(), at: Time::parse(time)?, at_text: time.to_owned(), longest_warning })
+    Some(Interruption {
+        action: action.to_owned(),
+        at: Time::parse(time)?,
+        at_text: time.to_owned(),
+        longest_warning,
+    })
 }
 
 #[async_trait(?Send)]
@@ -64,13 +69,17 @@ impl Notices for Aws {
         }
         // The legacy item may hold something other than a time, or keep the time of a termination that failed.
         let legacy = metadata.text("meta-data/spot/termination-time").await?;
-        Ok(legacy.and_then(|time| interruption("terminate", &time)).filter(|notice| notice.at > Time::now()))
+        Ok(legacy
+            .and_then(|time| interruption("terminate", &time))
+            .filter(|notice| notice.at > Time::now()))
     }
 
     async fn target(&self) -> Result<Option<Target>> {
         const PATH: &str = "meta-data/autoscaling/target-lifecycle-state";
         let metadata = self.session.metadata()?;
-        let Some(state) = metadata.text(PATH).await? else { return Ok(None) };
+        let Some(state) = metadata.text(PATH).await? else {
+            return Ok(None);
+        };
         Ok(Some(match state.as_str() {
             "InService" => Target::InService,
             "Standby" | "Detached" => Target::Standby,
@@ -81,18 +90,34 @@ impl Notices for Aws {
     }
 
     async fn rebalance(&self) -> Result<Option<String>> {
-        let advice: Option<Advice> =
-            self.session.metadata()?.json("meta-data/events/recommendations/rebalance").await?;
+        let advice: Option<Advice> = self
+            .session
+            .metadata()?
+            .json("meta-data/events/recommendations/rebalance")
+            .await?;
         Ok(advice.map(|advice| excerpt(&advice.notice_time, 40)))
     }
 
     async fn maintenance(&self) -> Result<Vec<String>> {
-        let events: Option<Vec<Event>> =
-            self.session.metadata()?.json("meta-data/events/maintenance/scheduled").await?;
-        let pending =
-            events.into_iter().flatten().filter(|event| !["completed", "canceled"].contains(&event.state.as_str()));
+        let events: Option<Vec<Event>> = self
+            .session
+            .metadata()?
+            .json("meta-data/events/maintenance/scheduled")
+            .await?;
+        let pending = events
+            .into_iter()
+            .flatten()
+            .filter(|event| !["completed", "canceled"].contains(&event.state.as_str()));
         Ok(pending
-            .map(|event| excerpt(&format!("{} from {} ({})", event.code, event.not_before, event.description), 200))
+            .map(|event| {
+                excerpt(
+                    &format!(
+                        "{} from {} ({})",
+                        event.code, event.not_before, event.description
+                    ),
+                    200,
+                )
+            })
             .collect())
     }
 }

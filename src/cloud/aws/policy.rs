@@ -4,7 +4,10 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::Aws;
-use crate::cloud::{CloudError, Hooks, PROBE_INSTANCE, PROBE_NAME, Permissions, Place, Provider, uses_hooks, variable};
+use crate::cloud::{
+    CloudError, Hooks, PROBE_INSTANCE, PROBE_NAME, Permissions, Place, Provider, uses_hooks,
+    variable,
+};
 use crate::lifecycle::{Balancing, Hook, Transition, Verdict};
 use crate::settings::{Settings, is_off};
 use crate::time::Time;
@@ -18,7 +21,10 @@ fn partition(region: Option<&str>) -> &'static str {
 }
 
 pub fn policy(settings: &Settings, place: &Place) -> Value {
-    let (group, arn) = (place.group.as_deref(), format!("arn:{}", partition(place.region.as_deref())));
+    let (group, arn) = (
+        place.group.as_deref(),
+        format!("arn:{}", partition(place.region.as_deref())),
+    );
     let allow = |id: &str, actions: &[&str], resource: &str| json!({ "Sid": id, "Effect": "Allow", "Action": actions, "Resource": resource });
     let mut statements = vec![
         allow(
@@ -33,7 +39,10 @@ pub fn policy(settings: &Settings, place: &Place) -> Value {
         ),
         allow(
             "TurnTrafficAway",
-            &["elasticloadbalancing:DeregisterTargets", "elasticloadbalancing:RegisterTargets"],
+            &[
+                "elasticloadbalancing:DeregisterTargets",
+                "elasticloadbalancing:RegisterTargets",
+            ],
             &format!("{arn}:elasticloadbalancing:*:*:targetgroup/*"),
         ),
     ];
@@ -46,7 +55,10 @@ pub fn policy(settings: &Settings, place: &Place) -> Value {
     if uses_hooks(settings) {
         // Beanstalk replaces its groups.
         let group = group.filter(|_| !on_beanstalk).unwrap_or("*");
-        let actions = ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat"];
+        let actions = [
+            "autoscaling:CompleteLifecycleAction",
+            "autoscaling:RecordLifecycleActionHeartbeat",
+        ];
         statements.push(allow(
             "ResolveHooks",
             &actions,
@@ -54,28 +66,52 @@ pub fn policy(settings: &Settings, place: &Place) -> Value {
         ));
     }
     if on_beanstalk {
-        let resource =
-            format!("{arn}:elasticbeanstalk:*:*:environment/*/{}", if named.is_empty() { "*" } else { named });
-        statements.push(allow("ReadEnvironment", &["elasticbeanstalk:DescribeEnvironmentResources"], &resource));
+        let resource = format!(
+            "{arn}:elasticbeanstalk:*:*:environment/*/{}",
+            if named.is_empty() { "*" } else { named }
+        );
+        statements.push(allow(
+            "ReadEnvironment",
+            &["elasticbeanstalk:DescribeEnvironmentResources"],
+            &resource,
+        ));
         // Beanstalk is reported to read its stack with the caller's rights.
         let stacks = format!("{arn}:cloudformation:*:*:stack/awseb-*/*");
-        statements.push(allow("ReadEnvironmentStack", &["cloudformation:ListStackResources"], &stacks));
+        statements.push(allow(
+            "ReadEnvironmentStack",
+            &["cloudformation:ListStackResources"],
+            &stacks,
+        ));
     }
-    if let Some(store) = settings.host.claim_store.as_ref().filter(|store| store.provider == Provider::Aws) {
+    if let Some(store) = settings
+        .host
+        .claim_store
+        .as_ref()
+        .filter(|store| store.provider == Provider::Aws)
+    {
         statements.push(allow(
             "ClaimSlots",
             &["s3:PutObject", "s3:GetObject"],
             &format!("{arn}:s3:::{}/{}*", store.bucket, store.prefix),
         ));
         // Without it S3 answers 403, not 404, for a claim that does not exist.
-        statements.push(allow("SeeUnclaimedSlots", &["s3:ListBucket"], &format!("{arn}:s3:::{}", store.bucket)));
+        statements.push(allow(
+            "SeeUnclaimedSlots",
+            &["s3:ListBucket"],
+            &format!("{arn}:s3:::{}", store.bucket),
+        ));
     }
     json!({ "Version": "2012-10-17", "Statement": statements })
 }
 
 #[async_trait(?Send)]
 impl Permissions for Aws {
-    async fn probe_changes(&self, group: &str, has_hooks: bool, balancing: &Balancing) -> Vec<CloudError> {
+    async fn probe_changes(
+        &self,
+        group: &str,
+        has_hooks: bool,
+        balancing: &Balancing,
+    ) -> Vec<CloudError> {
         let mut failures = Vec::new();
         if has_hooks {
             let hook = Hook::named(PROBE_NAME, Transition::Terminate);
@@ -85,7 +121,11 @@ impl Permissions for Aws {
         for target_group in &balancing.target_groups {
             failures.extend(self.deregistration_delay(target_group).await.err());
             for registered in [false, true] {
-                failures.extend(self.change_target(target_group, PROBE_INSTANCE, registered).await.err());
+                failures.extend(
+                    self.change_target(target_group, PROBE_INSTANCE, registered)
+                        .await
+                        .err(),
+                );
             }
         }
         failures

@@ -41,7 +41,11 @@ impl fmt::Debug for Session {
 
 impl Session {
     pub fn new(settings: &Settings, metadata: Option<Metadata>) -> Self {
-        let api_url = settings.host.api_url.as_ref().map(|url| url.as_str().trim_end_matches('/').to_owned());
+        let api_url = settings
+            .host
+            .api_url
+            .as_ref()
+            .map(|url| url.as_str().trim_end_matches('/').to_owned());
         Session {
             metadata,
             api_url: api_fault(settings).map(|()| api_url),
@@ -52,7 +56,9 @@ impl Session {
 
     pub fn metadata(&self) -> Result<&Metadata> {
         let off = "the metadata service is turned off; check cloud, AWS_EC2_METADATA_DISABLED and AWS_EC2_METADATA_SERVICE_ENDPOINT";
-        self.metadata.as_ref().ok_or_else(|| CloudError::new(Fault::Other, off.into()))
+        self.metadata
+            .as_ref()
+            .ok_or_else(|| CloudError::new(Fault::Other, off.into()))
     }
 
     pub async fn instance_id(&self) -> Result<String> {
@@ -61,9 +67,10 @@ impl Session {
 
     /// The address that replaces a service's own. `service` is as in `AWS_ENDPOINT_URL_<service>`.
     pub fn endpoint(&self, service: &str) -> Result<Option<String>> {
-        let ignored =
-            variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS").is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
-        let named = variable(&format!("AWS_ENDPOINT_URL_{service}")).or_else(|| variable("AWS_ENDPOINT_URL"));
+        let ignored = variable("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS")
+            .is_some_and(|flag| flag.eq_ignore_ascii_case("true"));
+        let named = variable(&format!("AWS_ENDPOINT_URL_{service}"))
+            .or_else(|| variable("AWS_ENDPOINT_URL"));
         Ok(self.api_url.clone()?.or(named.filter(|_| !ignored)))
     }
 
@@ -73,7 +80,10 @@ impl Session {
         if let Some(metadata) = &self.metadata {
             return Ok(metadata.identity().await?.region);
         }
-        let profile = ProfileFileRegionProvider::new().region().await.map(|region| region.to_string());
+        let profile = ProfileFileRegionProvider::new()
+            .region()
+            .await
+            .map(|region| region.to_string());
         Ok(variable("AWS_REGION")
             .or_else(|| variable("AWS_DEFAULT_REGION"))
             .or(profile)
@@ -83,7 +93,9 @@ impl Session {
     /// The environment, then the shared profile, then the instance's role.
     pub async fn credentials(self: &Arc<Self>) -> Result<RoleKeys> {
         let renew = async {
-            let mut found = EnvironmentVariableCredentialsProvider::new().provide_credentials().await;
+            let mut found = EnvironmentVariableCredentialsProvider::new()
+                .provide_credentials()
+                .await;
             if found.is_err() && has_profile_files() {
                 let config = ProviderConfig::without_region()
                     .with_region(Some(Region::new(self.region().await?)))
@@ -95,12 +107,17 @@ impl Session {
                     .provide_credentials()
                     .await;
             }
-            let Ok(keys) = found else { return self.role_keys().await };
+            let Ok(keys) = found else {
+                return self.role_keys().await;
+            };
             Ok(RoleKeys {
                 access_key_id: keys.access_key_id().to_owned(),
                 secret_access_key: keys.secret_access_key().to_owned(),
                 token: keys.session_token().map(str::to_owned),
-                expiration: keys.expiry().and_then(|end| jiff::Timestamp::try_from(end).ok()).map(Time::from),
+                expiration: keys
+                    .expiry()
+                    .and_then(|end| jiff::Timestamp::try_from(end).ok())
+                    .map(Time::from),
             })
         };
         self.keys.get(renew).await
@@ -108,9 +125,10 @@ impl Session {
 
     /// The SDK's own metadata client has no tokenless mode, obeys proxy variables and keeps a rejected token.
     async fn role_keys(&self) -> Result<RoleKeys> {
-        let none =
-            "no AWS credentials: put them in ~/.aws/credentials, or in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
-        let metadata = self.metadata().map_err(|_| CloudError::new(Fault::Credentials, none.into()))?;
+        let none = "no AWS credentials: put them in ~/.aws/credentials, or in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY";
+        let metadata = self
+            .metadata()
+            .map_err(|_| CloudError::new(Fault::Credentials, none.into()))?;
         metadata.role_keys("IAM", None).await
     }
 
@@ -119,7 +137,9 @@ impl Session {
         let endpoint = self.endpoint(service)?;
         let shared = || async {
             // The SDK's defaults, such as five minutes for a read, do not fit inside a spot notice.
-            let timeouts = TimeoutConfig::builder().operation_attempt_timeout(seconds(3)).operation_timeout(seconds(7));
+            let timeouts = TimeoutConfig::builder()
+                .operation_attempt_timeout(seconds(3))
+                .operation_timeout(seconds(7));
             let config = SdkConfig::builder()
                 .behavior_version(BehaviorVersion::v2026_12_14())
                 .region(Region::new(self.region().await?))
@@ -131,7 +151,9 @@ impl Session {
         };
         let mut config = self.config.get_or_try_init(shared).await?.to_builder();
         config.set_endpoint_url(endpoint);
-        let keys = aws_credential_types::provider::SharedCredentialsProvider::new(for_sdk(self.credentials().await?));
+        let keys = aws_credential_types::provider::SharedCredentialsProvider::new(for_sdk(
+            self.credentials().await?,
+        ));
         Ok(config.credentials_provider(keys).build())
     }
 
@@ -141,19 +163,27 @@ impl Session {
         E: ProvideErrorMetadata + std::error::Error + 'static,
     {
         // Services that imitate AWS may wrap the code in another envelope than the SDK expects.
-        let body = error.raw_response().and_then(|reply| str::from_utf8(reply.body().bytes()?).ok());
+        let body = error
+            .raw_response()
+            .and_then(|reply| str::from_utf8(reply.body().bytes()?).ok());
         let Some(code) = error.code().or_else(|| xml_error_code(body?)) else {
             let cause = match (&error, error.raw_response()) {
                 (SdkError::TimeoutError(_), _) => "no answer in time (timed out)".into(),
-                (_, Some(reply)) => format!("HTTP {} with an unreadable body", reply.status().as_u16()),
+                (_, Some(reply)) => {
+                    format!("HTTP {} with an unreadable body", reply.status().as_u16())
+                }
                 _ => root_cause(&error),
             };
             return CloudError::unreachable(action, &cause);
         };
         let detail = error.message().unwrap_or_default();
         let fault = match code {
-            _ if code.starts_with("AccessDenied") || code.starts_with("InsufficientPrivileges") => Fault::Denied,
-            _ if code.starts_with("Throttling") || code == "RequestLimitExceeded" => Fault::Throttled,
+            _ if code.starts_with("AccessDenied") || code.starts_with("InsufficientPrivileges") => {
+                Fault::Denied
+            }
+            _ if code.starts_with("Throttling") || code == "RequestLimitExceeded" => {
+                Fault::Throttled
+            }
             _ if code.contains("Token") && code != "InvalidNextToken"
                 || code.contains("Signature")
                 || code == "RequestExpired" =>
@@ -170,14 +200,17 @@ impl Session {
 }
 
 fn has_profile_files() -> bool {
-    variable("AWS_SHARED_CREDENTIALS_FILE").or_else(|| variable("AWS_CONFIG_FILE")).is_some()
+    variable("AWS_SHARED_CREDENTIALS_FILE")
+        .or_else(|| variable("AWS_CONFIG_FILE"))
+        .is_some()
         || std::env::home_dir().is_some_and(|home| home.join(".aws").exists())
 }
 
 fn http_client() -> SharedHttpClient {
     Builder::new().build_with_connector_fn(|settings, components| {
-        let mut connector =
-            ConnectorBuilder::default().tls_provider(tls::Provider::Rustls(tls::rustls_provider::CryptoMode::Ring));
+        let mut connector = ConnectorBuilder::default().tls_provider(tls::Provider::Rustls(
+            tls::rustls_provider::CryptoMode::Ring,
+        ));
         connector.set_connector_settings(settings.cloned());
         connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
         connector.proxy_config(ProxyConfig::from_env()).build()
@@ -185,7 +218,13 @@ fn http_client() -> SharedHttpClient {
 }
 
 fn for_sdk(keys: RoleKeys) -> Credentials {
-    Credentials::new(keys.access_key_id, keys.secret_access_key, keys.token, None, "pm2-lifecycle-rs")
+    Credentials::new(
+        keys.access_key_id,
+        keys.secret_access_key,
+        keys.token,
+        None,
+        "pm2-lifecycle-rs",
+    )
 }
 
 /// Stands in for the SDK's metadata client when a profile names the instance's role as its source.
@@ -198,7 +237,11 @@ impl ProvideCredentials for Role {
         Self: 'a,
     {
         future::ProvideCredentials::new(async {
-            self.0.role_keys().await.map(for_sdk).map_err(CredentialsError::provider_error)
+            self.0
+                .role_keys()
+                .await
+                .map(for_sdk)
+                .map_err(CredentialsError::provider_error)
         })
     }
 }

@@ -6,7 +6,9 @@ use super::cells::{Clock, number, telling_mark};
 use crate::text::excerpt;
 
 const SAMPLE_ROWS: usize = 500;
-const TIME_HEADERS: [&str; 7] = ["time", "date", "second", "minute", "hour", "epoch", "elapsed"];
+const TIME_HEADERS: [&str; 7] = [
+    "time", "date", "second", "minute", "hour", "epoch", "elapsed",
+];
 const PLACEHOLDERS: [&str; 7] = ["nan", "inf", "infinity", "n/a", "#n/a", "na", "null"];
 /// As a separator, it leaves each line in one piece.
 const ONE_COLUMN: u8 = 0x1f;
@@ -41,13 +43,17 @@ impl Row {
     fn is_spoilt_data(&self, next: &Row) -> bool {
         let is_placeholder = |cell: &String| {
             let cell = cell.to_lowercase();
-            let has_number =
-                cell.split(' ').any(|word| word.starts_with(char::is_numeric) && !word.contains(char::is_alphabetic));
+            let has_number = cell.split(' ').any(|word| {
+                word.starts_with(char::is_numeric) && !word.contains(char::is_alphabetic)
+            });
             PLACEHOLDERS.contains(&cell.as_str())
                 || cell.starts_with('#') && cell.ends_with(['!', '?'])
                 || has_number && self.line > 1
         };
-        self.cells.iter().zip(&next.cells).any(|(own, below)| is_time(own) && is_time(below))
+        self.cells
+            .iter()
+            .zip(&next.cells)
+            .any(|(own, below)| is_time(own) && is_time(below))
             || matches!(&self.cells[..], [only] if next.cells.len() == 1 && is_placeholder(only))
     }
 }
@@ -62,16 +68,26 @@ fn is_time(cell: &str) -> bool {
 
 /// Calls `visit` with each row that is not empty, until it returns false.
 fn scan(text: &str, separator: u8, mut visit: impl FnMut(usize, &[&str]) -> bool) {
-    let mut reader =
-        ReaderBuilder::new().delimiter(separator).has_headers(false).flexible(true).from_reader(text.as_bytes());
+    let mut reader = ReaderBuilder::new()
+        .delimiter(separator)
+        .has_headers(false)
+        .flexible(true)
+        .from_reader(text.as_bytes());
     let mut record = StringRecord::new();
     while let Ok(true) = reader.read_record(&mut record) {
         // A record's position is that of the empty lines before it.
-        let (line, byte) =
-            record.position().map_or((1, 0), |position| (position.line() as usize, position.byte() as usize));
-        let line = line + text.as_bytes()[byte..].iter().take_while(|byte| **byte == b'\n').count();
+        let (line, byte) = record.position().map_or((1, 0), |position| {
+            (position.line() as usize, position.byte() as usize)
+        });
+        let line = line
+            + text.as_bytes()[byte..]
+                .iter()
+                .take_while(|byte| **byte == b'\n')
+                .count();
         let cells = record.iter().map(|cell| cell.trim().trim_matches('"'));
-        let cells: Vec<&str> = cells.filter(|cell| separator != b' ' || !cell.is_empty()).collect();
+        let cells: Vec<&str> = cells
+            .filter(|cell| separator != b' ' || !cell.is_empty())
+            .collect();
         if cells.iter().any(|cell| !cell.is_empty()) && !visit(line, &cells) {
             return;
         }
@@ -82,11 +98,20 @@ fn scan(text: &str, separator: u8, mut visit: impl FnMut(usize, &[&str]) -> bool
 fn sample(text: &str, separator: u8) -> Option<(Row, Vec<Row>)> {
     let mut rows = Vec::new();
     scan(text, separator, |line, cells| {
-        rows.push(Row { line, cells: cells.iter().map(|cell| (*cell).to_owned()).collect() });
+        rows.push(Row {
+            line,
+            cells: cells.iter().map(|cell| (*cell).to_owned()).collect(),
+        });
         rows.len() < SAMPLE_ROWS
     });
     let data = rows.split_off(rows.iter().position(Row::is_data)?);
-    Some((rows.pop().unwrap_or(Row { line: 0, cells: Vec::new() }), data))
+    Some((
+        rows.pop().unwrap_or(Row {
+            line: 0,
+            cells: Vec::new(),
+        }),
+        data,
+    ))
 }
 
 impl Layout {
@@ -95,7 +120,8 @@ impl Layout {
             let (header, data) = sample(text, separator)?;
             let is_split = data.iter().filter(|row| row.cells.len() > 1).count() * 2 > data.len();
             // Under a header of one cell, `0,5` is one number.
-            let is_one_number = header.cells.len() == 1 && separator == b',' && is_number(&data[0].cells.join(","));
+            let is_one_number =
+                header.cells.len() == 1 && separator == b',' && is_number(&data[0].cells.join(","));
             let reads_well = if separator == ONE_COLUMN {
                 data.iter().filter(|row| row.is_data()).count() * 2 > data.len()
             } else {
@@ -103,7 +129,8 @@ impl Layout {
             };
             reads_well.then_some((separator, header, data))
         };
-        let lone_column = || sample(text, ONE_COLUMN).map(|(header, data)| (ONE_COLUMN, header, data));
+        let lone_column =
+            || sample(text, ONE_COLUMN).map(|(header, data)| (ONE_COLUMN, header, data));
         let (separator, header, data) =
             [b'\t', b';', b'|', b',', ONE_COLUMN, b' '].into_iter().find_map(fits).or_else(lone_column).ok_or(
                 "found no rows of data; give a text file with one column of rates, or with a time and a rate column",
@@ -116,12 +143,20 @@ impl Layout {
                 header.line
             ));
         }
-        let chosen = column.map(|name| find_column(name, &header, &data[0])).transpose()?;
+        let chosen = column
+            .map(|name| find_column(name, &header, &data[0]))
+            .transpose()?;
         let time_columns = time_columns(&header, &data, chosen);
-        let rate_column = chosen.map_or_else(|| only_series(&header, &data[0], &time_columns), Ok)?;
-        let first_time = time_columns.iter().map(|column| data[0].cell(*column)).collect::<Vec<_>>().join(" ");
-        let clocks =
-            time_columns.first().map(|column| Clock::candidates(&first_time, &header.cell(*column).to_lowercase()));
+        let rate_column =
+            chosen.map_or_else(|| only_series(&header, &data[0], &time_columns), Ok)?;
+        let first_time = time_columns
+            .iter()
+            .map(|column| data[0].cell(*column))
+            .collect::<Vec<_>>()
+            .join(" ");
+        let clocks = time_columns
+            .first()
+            .map(|column| Clock::candidates(&first_time, &header.cell(*column).to_lowercase()));
         if clocks.as_ref().is_some_and(Vec::is_empty) {
             return Err(format!(
                 "line {}: {:?} is not a time; write it as 2026-01-31T09:00:00Z",
@@ -130,9 +165,15 @@ impl Layout {
             ));
         }
 
-        let told = data.iter().find_map(|row| telling_mark(row.cell(rate_column)));
+        let told = data
+            .iter()
+            .find_map(|row| telling_mark(row.cell(rate_column)));
         let has_comma = data.iter().any(|row| row.cell(rate_column).contains(','));
-        let decimal_mark = told.unwrap_or(if separator == b';' && has_comma { ',' } else { '.' });
+        let decimal_mark = told.unwrap_or(if separator == b';' && has_comma {
+            ','
+        } else {
+            '.'
+        });
         Ok(Layout {
             separator,
             first_line: data[0].line,
@@ -155,7 +196,12 @@ impl Layout {
                 let cell = |column: &usize| cells.get(*column).copied().unwrap_or_default();
                 result = visit(
                     line,
-                    &self.time_columns.iter().map(cell).collect::<Vec<_>>().join(" "),
+                    &self
+                        .time_columns
+                        .iter()
+                        .map(cell)
+                        .collect::<Vec<_>>()
+                        .join(" "),
                     cell(&self.rate_column),
                 );
             }
@@ -166,28 +212,51 @@ impl Layout {
 }
 
 fn find_column(name: &str, header: &Row, first: &Row) -> Result<usize, String> {
-    let by_name = header.cells.iter().position(|cell| cell.to_lowercase() == name.trim().to_lowercase());
-    let by_number = name.trim().parse::<usize>().ok().filter(|number| (1..=first.cells.len()).contains(number));
-    by_name.or(by_number.map(|number| number - 1)).ok_or_else(|| {
-        format!("--column {:?} is none of: {}", excerpt(name, 40), column_names(header, 0..first.cells.len()))
-    })
+    let by_name = header
+        .cells
+        .iter()
+        .position(|cell| cell.to_lowercase() == name.trim().to_lowercase());
+    let by_number = name
+        .trim()
+        .parse::<usize>()
+        .ok()
+        .filter(|number| (1..=first.cells.len()).contains(number));
+    by_name
+        .or(by_number.map(|number| number - 1))
+        .ok_or_else(|| {
+            format!(
+                "--column {:?} is none of: {}",
+                excerpt(name, 40),
+                column_names(header, 0..first.cells.len())
+            )
+        })
 }
 
 fn time_columns(header: &Row, data: &[Row], rates: Option<usize>) -> Vec<usize> {
     let first = &data[0];
     // A column of remarks is neither time nor rate.
-    let has_values = |column: usize| is_time(first.cell(column)) || data.iter().any(|row| is_number(row.cell(column)));
-    let others: Vec<usize> =
-        (0..first.cells.len()).filter(|column| Some(*column) != rates && has_values(*column)).collect();
-    let written: Vec<usize> = others.iter().copied().filter(|column| is_time(first.cell(*column))).collect();
+    let has_values = |column: usize| {
+        is_time(first.cell(column)) || data.iter().any(|row| is_number(row.cell(column)))
+    };
+    let others: Vec<usize> = (0..first.cells.len())
+        .filter(|column| Some(*column) != rates && has_values(*column))
+        .collect();
+    let written: Vec<usize> = others
+        .iter()
+        .copied()
+        .filter(|column| is_time(first.cell(*column)))
+        .collect();
     match written[..] {
         [date, time, ..] if !first.cell(date).contains(':') => return vec![date, time],
         [time, ..] => return vec![time],
         [] if others.len() + usize::from(rates.is_some()) < 2 => return Vec::new(),
         [] => {}
     }
-    let is_named =
-        |column: &usize| TIME_HEADERS.iter().any(|word| header.cell(*column).to_lowercase().starts_with(word));
+    let is_named = |column: &usize| {
+        TIME_HEADERS
+            .iter()
+            .any(|word| header.cell(*column).to_lowercase().starts_with(word))
+    };
     others
         .iter()
         .copied()
@@ -198,11 +267,14 @@ fn time_columns(header: &Row, data: &[Row], rates: Option<usize>) -> Vec<usize> 
 }
 
 fn only_series(header: &Row, first: &Row, time_columns: &[usize]) -> Result<usize, String> {
-    let series =
-        (0..first.cells.len()).filter(|column| !time_columns.contains(column) && is_number(first.cell(*column)));
+    let series = (0..first.cells.len())
+        .filter(|column| !time_columns.contains(column) && is_number(first.cell(*column)));
     match series.collect::<Vec<_>>()[..] {
         [only] => Ok(only),
-        [] => Err(format!("line {}: found no rate beside the time", first.line)),
+        [] => Err(format!(
+            "line {}: found no rate beside the time",
+            first.line
+        )),
         ref several => Err(format!(
             "several columns hold numbers; pick one with --column: {}",
             column_names(header, several.iter().copied())
@@ -212,7 +284,11 @@ fn only_series(header: &Row, first: &Row, time_columns: &[usize]) -> Result<usiz
 
 fn column_names(header: &Row, columns: impl Iterator<Item = usize>) -> String {
     let name = |column| {
-        if header.cell(column).is_empty() { (column + 1).to_string() } else { excerpt(header.cell(column), 40) }
+        if header.cell(column).is_empty() {
+            (column + 1).to_string()
+        } else {
+            excerpt(header.cell(column), 40)
+        }
     };
     columns.take(20).map(name).collect::<Vec<_>>().join(", ")
 }

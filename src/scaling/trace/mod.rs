@@ -27,8 +27,15 @@ pub fn read(bytes: &[u8], column: Option<&str>) -> Result<Trace, String> {
     let layout = Layout::detect(&text, column)?;
 
     // 3/4/2025 reads two ways, and the wrong one turns each midnight into a month.
-    let readings = layout.clocks.iter().map(|clock| read_rows(&text, &layout, Some(*clock)));
-    let best = readings.min_by_key(|reading| reading.as_ref().map_or(usize::MAX, |trace| trace.rates.len()));
+    let readings = layout
+        .clocks
+        .iter()
+        .map(|clock| read_rows(&text, &layout, Some(*clock)));
+    let best = readings.min_by_key(|reading| {
+        reading
+            .as_ref()
+            .map_or(usize::MAX, |trace| trace.rates.len())
+    });
     let trace = best.unwrap_or_else(|| read_rows(&text, &layout, None))?;
     if trace.rates.iter().all(|rate| *rate == 0.0) {
         return Err("every rate is zero, so there is no load to replay".into());
@@ -87,10 +94,19 @@ fn by_the_second(times: &[f64], rates: &[f64]) -> Result<Trace, String> {
         // The slack keeps a row whose time was rounded from slipping into the second before.
         let end = times[0] + (second + 1) as f64 - usual.min(1.0) / 2.0;
         let first = next_row;
-        next_row += times[first..].iter().take_while(|time| **time < end).count();
+        next_row += times[first..]
+            .iter()
+            .take_while(|time| **time < end)
+            .count();
         let rows = &rates[first.min(next_row - 1)..next_row];
         rows.iter().sum::<f64>() / rows.len() as f64
     };
-    let gaps = intervals.iter().filter(|interval| **interval > 1.5 * usual).count();
-    Ok(Trace { rates: (0..length as usize).map(rate_in).collect(), gaps })
+    let gaps = intervals
+        .iter()
+        .filter(|interval| **interval > 1.5 * usual)
+        .count();
+    Ok(Trace {
+        rates: (0..length as usize).map(rate_in).collect(),
+        gaps,
+    })
 }

@@ -1,7 +1,9 @@
 use super::read;
 
 fn rates(text: &str) -> Vec<f64> {
-    read(text.as_bytes(), None).unwrap_or_else(|error| panic!("{text:?}: {error}")).rates
+    read(text.as_bytes(), None)
+        .unwrap_or_else(|error| panic!("{text:?}: {error}"))
+        .rates
 }
 
 fn refusal(text: &str) -> String {
@@ -34,25 +36,54 @@ fn every_layout_of_one_table_gives_the_same_rates() {
 #[test]
 fn a_gap_keeps_the_rate_before_it_and_is_counted() {
     let trace = read(b"0,1\n1,2\n4,3\n5,4\n", None).unwrap();
-    assert_eq!((trace.rates, trace.gaps), (vec![1.0, 2.0, 2.0, 2.0, 3.0, 4.0], 1));
+    assert_eq!(
+        (trace.rates, trace.gaps),
+        (vec![1.0, 2.0, 2.0, 2.0, 3.0, 4.0], 1)
+    );
 }
 
 #[test]
 fn a_refusal_names_the_line_or_the_columns() {
     assert!(refusal("rate\n5\n\n\nNaN\n6\n").starts_with("line 5: \"NaN\""));
     assert!(refusal("time,rate\n0,5\n1,\n2,5\n").starts_with("line 3"));
-    for spoilt_first_row in ["rate\nn/a\n6\n", "rate\nabout 5\n6\n", "t,rate\n10:00,#REF!\n10:01,6\n10:02,6\n"] {
-        assert!(refusal(spoilt_first_row).starts_with("line 2"), "{spoilt_first_row:?}");
+    for spoilt_first_row in [
+        "rate\nn/a\n6\n",
+        "rate\nabout 5\n6\n",
+        "t,rate\n10:00,#REF!\n10:01,6\n10:02,6\n",
+    ] {
+        assert!(
+            refusal(spoilt_first_row).starts_with("line 2"),
+            "{spoilt_first_row:?}"
+        );
     }
     assert!(refusal("time,eu,us\n0,5,6\n1,5,6\n").ends_with("--column: eu, us"));
 }
 
 #[test]
 fn random_text_is_read_or_refused_and_never_panics() {
-    let pieces = ["1", "0", "25", ",", ".", ";", "\n", "\n", "\"", " ", "-", ":", "é", "e9", "2025-03-01", "\t"];
+    let pieces = [
+        "1",
+        "0",
+        "25",
+        ",",
+        ".",
+        ";",
+        "\n",
+        "\n",
+        "\"",
+        " ",
+        "-",
+        ":",
+        "é",
+        "e9",
+        "2025-03-01",
+        "\t",
+    ];
     let mut random = fastrand::Rng::with_seed(5);
     for _ in 0..3000 {
-        let text: String = (0..random.usize(..12)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        let text: String = (0..random.usize(..12))
+            .map(|_| pieces[random.usize(..pieces.len())])
+            .collect();
         if let Ok(trace) = read(text.as_bytes(), None) {
             assert!(trace.rates.iter().any(|rate| *rate > 0.0), "{text:?}");
         }
