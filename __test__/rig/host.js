@@ -6,11 +6,14 @@ const path = require('node:path')
 const { assertLoopback } = require('./http.js')
 const { ROOT, cachedDirectory, tarball } = require('./package.js')
 const { isAlive, killAllWith, run, spawn } = require('./processes.js')
+const { releasedTarball } = require('./released.js')
 const { callAgent, callDaemon } = require('./sockets.js')
 const { waitFor } = require('./wait.js')
 
 const MODULE = 'pm2-lifecycle-rs'
 const CLOSED_PORT_URL = 'http://127.0.0.1:9'
+const PM2_UNDER_TEST = process.env.PM2_UNDER_TEST || 'pm2'
+const TARBALLS = { current: tarball, previous: releasedTarball }
 
 /**
  * @typedef {import('./processes.js').RunOptions} RunOptions
@@ -25,6 +28,7 @@ const CLOSED_PORT_URL = 'http://127.0.0.1:9'
  * @property {NodeJS.ProcessEnv} [env]
  * @property {Record<string, string>} [hostRoot] files that the module reads in place of those under `/`
  * @property {'cached' | 'real' | 'none'} [install] `cached` shares the files of one real `pm2 install`
+ * @property {'current' | 'previous'} [release] `previous` installs the last release in place of the checkout
  * @property {boolean} [start] false prepares the home and starts nothing
  * @property {string} [pm2] the package to take PM2 from
  */
@@ -41,10 +45,12 @@ for (const signal of /** @type {const} */ (['SIGINT', 'SIGTERM'])) {
 /** A private PM2 with the module installed. It inherits no credentials, and every cloud address is on loopback. */
 class Host {
   #install
+  #release
 
   /** @param {HostOptions} options */
-  constructor({ instance, settings, env, hostRoot, install = 'cached', pm2 = process.env.PM2_UNDER_TEST || 'pm2' }) {
+  constructor({ instance, settings, env, hostRoot, install = 'cached', release = 'current', pm2 = PM2_UNDER_TEST }) {
     this.#install = install
+    this.#release = release
     // Short, because socket paths hold only about 100 bytes.
     this.dir = fs.realpathSync(fs.mkdtempSync('/tmp/plr-'))
     openHosts.add(this)
@@ -103,8 +109,9 @@ class Host {
 
   /** Leaves the home as `pm2 install` would, without running npm again. */
   async linkCachedInstall() {
-    const packed = await tarball()
-    const cache = await cachedDirectory('install', () => [packed], installOnceInto)
+    const packed = await TARBALLS[this.#release]()
+    const fill = (/** @type {string} */ directory) => installOnceInto(directory, packed)
+    const cache = await cachedDirectory(`install-${this.#release}`, () => [packed], fill)
     const filter = (/** @type {string} */ source, /** @type {string} */ target) => {
       // The addon is too large to copy for every host.
       if (source.endsWith('.node')) fs.symlinkSync(source, target)
@@ -148,8 +155,15 @@ class Host {
   /** Starts the daemon, and with it the module. */
   async start() {
     const mustInstall = this.#install === 'real' && !fs.existsSync(this.moduleDir)
-    await this.pm2(mustInstall ? ['install', await tarball()] : ['ping'])
+    await this.pm2(mustInstall ? ['install', await TARBALLS[this.#release]()] : ['ping'])
     if (this.#install !== 'none') await this.waitForAgent()
+  }
+
+  /** Installs the checkout's module with a real `pm2 install`, over any that is there, and waits for its agent. */
+  async installModule() {
+    const previous = await this.modulePid().catch(() => undefined)
+    await this.pm2(['install', await tarball()])
+    await this.waitForAgent(previous)
   }
 
   /** What PM2's systemd unit does at boot. */
@@ -330,11 +344,14 @@ const readText = (file) => (fs.existsSync(file) ? fs.readFileSync(file, 'utf8') 
 /** @param {string} file */
 const readJson = (file) => JSON.parse(fs.readFileSync(file, 'utf8'))
 
-/** @param {string} cache */
-async function installOnceInto(cache) {
+/**
+ * @param {string} cache
+ * @param {string} packed
+ */
+async function installOnceInto(cache, packed) {
   const host = new Host({ install: 'none' })
   try {
-    await host.pm2(['install', await tarball()])
+    await host.pm2(['install', packed])
     fs.cpSync(host.installDir, path.join(cache, 'files'), { recursive: true, verbatimSymlinks: true })
   } finally {
     await host.close()

@@ -8,6 +8,7 @@ const { freePort, get } = require('./http.js')
 const { startLoad } = require('./load.js')
 const { tarball } = require('./package.js')
 const { isAlive, run } = require('./processes.js')
+const { releasedTarball } = require('./released.js')
 const { createScope } = require('./scope.js')
 const { sleep, staysTrue, waitFor } = require('./wait.js')
 
@@ -17,6 +18,7 @@ module.exports = {
   freePort,
   get,
   isAlive,
+  releasedTarball,
   run,
   sleep,
   startHost,

@@ -28,8 +28,13 @@ function cachedDirectory(kind, listInputs, fill) {
       const draft = `${directory}.${process.pid}`
       fs.mkdirSync(draft, { recursive: true })
       await fill(draft)
-      if (fs.existsSync(directory)) fs.rmSync(draft, { recursive: true })
-      else fs.renameSync(draft, directory)
+      try {
+        fs.renameSync(draft, directory)
+      } catch (error) {
+        // Another test file was quicker.
+        if (!fs.existsSync(directory)) throw error
+        fs.rmSync(draft, { recursive: true })
+      }
     }
     fs.utimesSync(directory, new Date(), new Date())
     removeUnusedEntries()
