@@ -1,6 +1,7 @@
 'use strict'
 
 // Apps that must keep their size, and the reason that status gives.
+// Runs alone: its workers must get the CPU that they ask for.
 
 const assert = require('node:assert/strict')
 const fs = require('node:fs')

@@ -1,6 +1,7 @@
 'use strict'
 
 // Apps that grow and shrink.
+// Runs alone: its busy workers ask for both cores.
 
 const assert = require('node:assert/strict')
 const { describe, it } = require('node:test')

@@ -1,28 +1,73 @@
 'use strict'
 
-// Runs the end-to-end tests, one file at a time. Arguments that end in .js choose the files, `--core` keeps
-// the tests with [core] in their title, and the others go to `node --test`.
+// Runs the end-to-end tests. Arguments that end in .js choose the files, `--core` keeps the tests with [core] in their
+// title, and the others go to `node --test`. Most files only wait, so E2E_JOBS of them (4) run side by side. Those with
+// a line that begins `// Runs alone:` follow, one at a time.
 
 const fs = require('node:fs')
 const path = require('node:path')
 const { ROOT, fail, run } = require('./lib/run.js')
+const { runTestFile } = require('./lib/test-file.js')
 
-const args = process.argv.slice(2)
-const options = args.filter((arg) => !arg.endsWith('.js') && arg !== '--core')
-let files = args.filter((arg) => arg.endsWith('.js'))
+const DEFAULT_JOBS = 4
 
-if (files.length === 0) {
-  const names = fs.readdirSync(path.join(ROOT, '__test__'))
-  files = names.filter((name) => name.endsWith('.test.js')).map((name) => `__test__/${name}`)
+/** @typedef {{ name: string, text: string }} TestFile */
+
+/** @param {string[]} args */
+function chooseFiles(args) {
+  let names = args.filter((arg) => arg.endsWith('.js'))
+  if (names.length === 0) {
+    const all = fs.readdirSync(path.join(ROOT, '__test__'))
+    names = all.filter((name) => name.endsWith('.test.js')).map((name) => `__test__/${name}`)
+  }
+  const missing = names.find((name) => !fs.existsSync(path.resolve(ROOT, name)))
+  if (missing) fail(`There is no file ${missing}.`)
+  return names
+    .map((name) => ({ name, text: fs.readFileSync(path.resolve(ROOT, name), 'utf8') }))
+    .filter(({ text }) => !args.includes('--core') || text.includes('[core]'))
 }
-if (args.includes('--core')) {
-  files = files.filter((file) => fs.readFileSync(path.resolve(ROOT, file), 'utf8').includes('[core]'))
-  options.push('--test-name-pattern=\\[core\\]')
+
+/**
+ * @param {TestFile[]} files
+ * @param {string[]} options
+ * @param {number} jobs
+ */
+async function runAll(files, options, jobs) {
+  // The longest file tends to take longest, and should not be the last to start.
+  const queue = [...files].sort((a, b) => b.text.length - a.text.length)
+  const holdOutput = Math.min(jobs, files.length) > 1
+  /** @type {import('./lib/test-file.js').Result[]} */
+  const results = []
+  async function work() {
+    for (let file; (file = queue.shift()); ) results.push(await runTestFile(file.name, options, holdOutput))
+  }
+  await Promise.all(Array.from({ length: jobs }, work))
+  return results
 }
-if (!options.some((option) => option.startsWith('--test-reporter'))) options.push('--test-reporter=spec')
 
-// Given no files, `node --test` would look for some by itself.
-if (files.length === 0) fail('No test file matches.')
+async function main() {
+  const args = process.argv.slice(2)
+  const options = args.filter((arg) => !arg.endsWith('.js') && arg !== '--core')
+  if (args.includes('--core')) options.push('--test-name-pattern=\\[core\\]')
+  const jobs = Number(process.env.E2E_JOBS || DEFAULT_JOBS)
+  if (!Number.isInteger(jobs) || jobs < 1) fail('E2E_JOBS must be a whole number, 1 or more.')
+  const files = chooseFiles(args)
+  if (files.length === 0) fail('No test file matches.')
 
-const command = [process.execPath, '--test', '--test-concurrency=1', ...options, ...files]
-run(path.join(__dirname, 'loopback-only.sh'), command)
+  // Here, because a build may need the network that the tests lack.
+  if (files.some(({ text }) => /'previous'|releasedTarball/.test(text))) {
+    run(process.execPath, [path.join(__dirname, 'pack-released.js')])
+  }
+
+  const alone = files.filter(({ text }) => /^\/\/ Runs alone:/m.test(text))
+  const together = files.filter((file) => !alone.includes(file))
+  const results = [...(await runAll(together, options, jobs)), ...(await runAll(alone, options, 1))]
+
+  const total = (/** @type {'passed' | 'failed'} */ key) => results.reduce((sum, result) => sum + result[key], 0)
+  console.log()
+  for (const { file, failed } of results) if (failed > 0) console.log(`${file}: ${failed} failed`)
+  console.log(`${total('passed')} passed, ${total('failed')} failed`)
+  process.exitCode = total('failed') > 0 ? 1 : 0
+}
+
+void main()

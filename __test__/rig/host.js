@@ -8,7 +8,7 @@ const { ROOT, cachedDirectory, tarball } = require('./package.js')
 const { isAlive, killAllWith, run, spawn } = require('./processes.js')
 const { releasedTarball } = require('./released.js')
 const { callAgent, callDaemon } = require('./sockets.js')
-const { waitFor } = require('./wait.js')
+const { LIST_POLL_MS, waitFor } = require('./wait.js')
 
 const MODULE = 'pm2-lifecycle-rs'
 const CLOSED_PORT_URL = 'http://127.0.0.1:9'
@@ -291,7 +291,7 @@ class Host {
       const workers = await this.workers(app)
       return workers.length === count && workers.every(({ status }) => status === 'online') && workers
     }
-    return this.waitFor(`${count} workers of ${app}`, check, options)
+    return this.waitFor(`${count} workers of ${app}`, check, { intervalMs: LIST_POLL_MS, ...options })
   }
 
   /**

@@ -2,6 +2,10 @@
 
 const { setTimeout: sleep } = require('node:timers/promises')
 
+const POLL_MS = 100
+/** For a check that lists PM2's processes, which costs the daemon and the test about 5 ms of CPU. */
+const LIST_POLL_MS = 250
+
 /** @typedef {{ timeoutMs?: number, intervalMs?: number, explain?: () => string }} WaitOptions */
 
 /**
@@ -12,7 +16,7 @@ const { setTimeout: sleep } = require('node:timers/promises')
  * @param {WaitOptions} [options]
  * @returns {Promise<NonNullable<Exclude<T, false>>>}
  */
-async function waitFor(what, check, { timeoutMs = 60_000, intervalMs = 100, explain } = {}) {
+async function waitFor(what, check, { timeoutMs = 60_000, intervalMs = POLL_MS, explain } = {}) {
   const deadline = Date.now() + timeoutMs
   for (;;) {
     let lastError = ''
@@ -39,8 +43,8 @@ async function staysTrue(what, check, durationMs) {
     const elapsedMs = Date.now() - start
     if (!(await check())) throw new Error(`no longer true after ${elapsedMs} ms: ${what}`)
     if (elapsedMs >= durationMs) return
-    await sleep(100)
+    await sleep(Math.min(LIST_POLL_MS, durationMs - elapsedMs))
   }
 }
 
-module.exports = { sleep, staysTrue, waitFor }
+module.exports = { LIST_POLL_MS, sleep, staysTrue, waitFor }
