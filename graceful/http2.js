@@ -1,56 +1,165 @@
 'use strict'
 
+const { EventStream, isEventStream } = require('./event-stream.js')
+const { isOurs } = require('./servers.js')
+const { Upgraded } = require('./upgraded.js')
+
+const RETIRE_SWEEP_MS = 25
+const RETIRE_PATIENCE = { idleMs: 2000, firstRequestMs: 5000 }
+
 /**
+ * @typedef {import('node:http2').ServerHttp2Session} Session
+ * @typedef {import('node:http2').ServerHttp2Stream} Http2Stream
+ *
  * @typedef {object} Activity
  * @property {number} openedAt
  * @property {boolean} used
- * @property {number} streams how many are open
- * @property {boolean} changed whether one has opened or closed since the last sweep
+ * @property {boolean} multiplexes whether it has ever had two requests at once
+ * @property {boolean} retiring
+ * @property {Set<Http2Stream>} requests the open ones, less those known to be event streams or tunnels
+ * @property {number} streams how many of the latter are open
+ * @property {boolean} changed whether a request has opened or closed since the last sweep
  * @property {number | null} firstSweepAt
  */
 
 /** The sessions of the app's HTTP/2 servers. */
 class Http2Sessions {
-  /** @type {Map<import('node:http2').ServerHttp2Session, Activity>} */
+  /** @type {Map<Session, Activity>} */
   #sessions = new Map()
+  #ledger
+  /** @type {NodeJS.Timeout | undefined} */
+  #retireTimer
+
+  /** @param {import('./traffic.js').Ledger} ledger */
+  constructor(ledger) {
+    this.#ledger = ledger
+  }
 
   /** @param {import('node:net').Server} server */
   watch(server) {
-    server.on('session', (/** @type {import('node:http2').ServerHttp2Session} */ session) => {
+    server.prependListener('session', (/** @type {Session} */ session) => {
+      if (isOurs(session.socket)) return
       /** @type {Activity} */
-      const activity = { openedAt: performance.now(), used: false, streams: 0, changed: true, firstSweepAt: null }
-      const count = (/** @type {number} */ step) => {
-        activity.streams += step
-        activity.changed = true
+      const activity = {
+        openedAt: performance.now(),
+        used: false,
+        multiplexes: false,
+        retiring: false,
+        requests: new Set(),
+        streams: 0,
+        changed: true,
+        firstSweepAt: null,
       }
       this.#sessions.set(session, activity)
       session.on('close', () => this.#sessions.delete(session))
-      session.on('stream', (stream) => {
-        activity.used = true
-        count(1)
-        stream.on('close', () => count(-1))
-      })
+      session.prependListener('stream', (stream, headers) => this.#begin(session, activity, stream, headers))
+    })
+  }
+
+  countRequests() {
+    let count = 0
+    for (const activity of this.#sessions.values()) count += this.#requestsOf(activity)
+    return count
+  }
+
+  /** @param {() => boolean} pick */
+  retire(pick) {
+    for (const [session, activity] of this.#sessions) {
+      if (!session.closed && !activity.retiring) activity.retiring = pick()
+    }
+    this.#sweepRetiring()
+  }
+
+  /**
+   * Sends every session GOAWAY, each at its best moment.
+   * @param {import('./patience.js').Patience} patience
+   * @returns {number} how many sessions are still open, other than for their event streams and tunnels
+   */
+  closeSettled(patience) {
+    let open = 0
+    for (const [session, activity] of this.#sessions) {
+      const requests = this.#requestsOf(activity)
+      closeIfSettled(session, activity, patience)
+      if (!session.closed || requests > 0 || activity.streams === 0) open++
+    }
+    return open
+  }
+
+  #sweepRetiring() {
+    clearTimeout(this.#retireTimer)
+    const due = [...this.#sessions].filter(([{ closed }, { retiring, multiplexes }]) => retiring && multiplexes && !closed)
+    for (const [session, activity] of due) closeIfSettled(session, activity, RETIRE_PATIENCE)
+    if (due.length > 0) this.#retireTimer = setTimeout(() => this.#sweepRetiring(), RETIRE_SWEEP_MS).unref()
+  }
+
+  /**
+   * @param {Session} session
+   * @param {Activity} activity
+   * @param {Http2Stream} stream
+   * @param {import('node:http2').IncomingHttpHeaders} headers
+   */
+  #begin(session, activity, stream, headers) {
+    this.#ledger.onRequest()
+    activity.used = activity.changed = true
+    if (!activity.multiplexes && awaitsAnswer(activity)) {
+      activity.multiplexes = this.#requestsOf(activity) > 0
+      if (activity.retiring) this.#sweepRetiring()
+    }
+    // A client that sends one request at a time is now waiting, and will see the GOAWAY before its answer.
+    if (activity.retiring && !activity.multiplexes) session.close()
+
+    if (headers[':method'] === 'CONNECT') {
+      activity.streams++
+      this.#ledger.streams.add(new Upgraded(stream, headers[':protocol'], { afterHandshake: false }), stream)
+    } else {
+      activity.requests.add(stream)
+    }
+    stream.on('close', () => {
+      activity.changed = true
+      if (!activity.requests.delete(stream)) activity.streams--
+      if (stream.headersSent) this.#ledger.onAnswer(Number(stream.sentHeaders[':status']))
     })
   }
 
   /**
-   * Sends GOAWAY, which lets open streams finish. Node refuses a stream that crosses it on the wire, even after the
-   * advance GOAWAY that RFC 9113 suggests, and not every client retries. So it goes while the client is waiting for
-   * its answers, or after `idleMs` to a session that is idle or never pauses.
-   * @param {import('./patience.js').Patience} patience
-   * @returns {number} how many sessions are still open
+   * Also moves the event streams among them to where they belong.
+   * @param {Activity} activity
    */
-  closeSettled({ idleMs, firstRequestMs }) {
-    const now = performance.now()
-    for (const [session, activity] of this.#sessions) {
-      if (!activity.used && now - activity.openedAt < firstRequestMs) continue
-      const clientWaits = activity.firstSweepAt !== null && activity.streams > 0 && !activity.changed
-      activity.firstSweepAt ??= now
-      activity.changed = false
-      if (clientWaits || now - activity.firstSweepAt >= idleMs) session.close()
+  #requestsOf(activity) {
+    for (const stream of activity.requests) {
+      const headers = Object.entries(stream.sentHeaders ?? {})
+      if (!headers.some(([name, value]) => name.toLowerCase() === 'content-type' && isEventStream(value))) continue
+      activity.requests.delete(stream)
+      activity.streams++
+      this.#ledger.streams.add(new EventStream(stream), stream)
     }
-    return this.#sessions.size
+    return activity.requests.size
   }
+}
+
+/** @param {Activity} activity */
+function awaitsAnswer({ requests }) {
+  for (const stream of requests) {
+    if (!stream.writableEnded) return true
+  }
+  return false
+}
+
+/**
+ * Sends GOAWAY, which lets open streams finish. Node refuses a stream that crosses it on the wire, even after the
+ * advance GOAWAY that RFC 9113 suggests, and not every client retries. So it goes while the client is waiting for
+ * its answers, or after `idleMs` to a session that is idle or never pauses.
+ * @param {Session} session
+ * @param {Activity} activity
+ * @param {{ idleMs: number, firstRequestMs: number }} patience
+ */
+function closeIfSettled(session, activity, { idleMs, firstRequestMs }) {
+  const now = performance.now()
+  if (!activity.used && now - activity.openedAt < firstRequestMs) return
+  const clientWaits = activity.firstSweepAt !== null && activity.requests.size > 0 && !activity.changed
+  activity.firstSweepAt ??= now
+  activity.changed = false
+  if (clientWaits || now - activity.firstSweepAt >= idleMs) session.close()
 }
 
 module.exports = { Http2Sessions }

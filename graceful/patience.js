@@ -1,5 +1,7 @@
 'use strict'
 
+const { daemonVariable, option } = require('./pm2.js')
+
 const PM2_DEFAULT_KILL_TIMEOUT_MS = 1600
 
 /**
@@ -10,20 +12,23 @@ const PM2_DEFAULT_KILL_TIMEOUT_MS = 1600
  * @property {number} idleMs for a client to reuse its connection
  * @property {number} firstRequestMs for a new connection's request. Clients expect a reused connection to fail now
  *   and then, but not a new one.
+ * @property {number} spreadMs over which streams are closed
+ * @property {{ fromMs: number, untilMs: number }} lastCall when the streams that the app has left open are closed
  */
 
-/**
- * Call this late: a cluster worker gets its PM2 options only after preloads have run.
- * @returns {Patience}
- */
+/** @returns {Patience} */
 function readPatience() {
-  const killTimeouts = [process.env.kill_timeout, process.env.PM2_KILL_TIMEOUT].map(Number)
+  const killTimeouts = [option('kill_timeout'), daemonVariable('PM2_KILL_TIMEOUT')].map(Number)
   const totalMs = killTimeouts.find((ms) => ms > 0) ?? PM2_DEFAULT_KILL_TIMEOUT_MS
+  const quarterMs = Math.min(5000, totalMs / 4)
   return {
     totalMs,
-    handlerReserveMs: Math.min(5000, totalMs / 4),
+    handlerReserveMs: quarterMs,
     idleMs: Math.min(500, totalMs / 4),
     firstRequestMs: Math.min(5000, totalMs / 2),
+    spreadMs: quarterMs,
+    // After the handlers have had their turn, and soon enough for the last client to hear of it.
+    lastCall: { fromMs: totalMs - 0.9 * quarterMs, untilMs: totalMs - 0.3 * quarterMs },
   }
 }
 

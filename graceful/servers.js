@@ -3,24 +3,37 @@
 const net = require('node:net')
 const { setImmediate: nextTurn } = require('node:timers/promises')
 
-/** @typedef {net.Server & { _handle?: { close(): void } | null }} Server */
+/** Marks the servers and sockets that a probe makes. */
+const OURS = Symbol('pm2-lifecycle-rs probe')
 
-/** The app's HTTP, HTTPS and HTTP/2 servers. */
+/** @typedef {net.Server & { _handle?: { close(): void } | null, _connections?: number }} Server */
+
+/** The app's servers. Only those of HTTP, HTTPS and HTTP/2 are ever stopped. */
 class Servers {
   /** @type {Set<Server>} */
   #accepting = new Set()
+  /** @type {Set<Server>} those of other protocols, until their last connection has closed */
+  #raw = new Set()
   #accepted = 0
+  #onChange
 
-  /** @param {(server: net.Server) => void} onServer called once for each server, before it first listens */
-  constructor(onServer) {
+  /**
+   * @param {object} listeners
+   * @param {(server: net.Server) => void} listeners.onHttpServer called once for each, before it first listens
+   * @param {() => void} listeners.onChange called when a server has begun or ceased to listen
+   */
+  constructor({ onHttpServer, onChange }) {
+    this.#onChange = onChange
     const known = new WeakSet()
     const adopt = (/** @type {Server} */ server) => {
-      if (known.has(server) || !speaksHttp(server)) return
+      if (known.has(server) || OURS in server) return
       known.add(server)
-      server.on('listening', () => this.#accepting.add(server))
-      server.on('close', () => this.#accepting.delete(server))
+      const group = speaksHttp(server) ? this.#accepting : this.#raw
+      server.prependListener('listening', () => (group.add(server), onChange()))
+      server.on('close', () => group.delete(server) && onChange())
+      if (group === this.#raw) return
       server.on('connection', () => this.#accepted++)
-      onServer(server)
+      onHttpServer(server)
     }
 
     net.Server.prototype.listen = new Proxy(net.Server.prototype.listen, {
@@ -31,8 +44,21 @@ class Servers {
     })
   }
 
+  /** The HTTP servers that take connections, in the order in which they began to. */
+  accepting() {
+    return [...this.#accepting].filter((server) => server.listening)
+  }
+
   anyListening() {
-    return this.#accepting.size > 0
+    return [...this.#accepting, ...this.#raw].some((server) => server.listening)
+  }
+
+  ports() {
+    return [...new Set([...this.#accepting, ...this.#raw].map(portOf))].filter((port) => port !== undefined)
+  }
+
+  countRawConnections() {
+    return [...this.#raw].reduce((count, server) => count + (server._connections ?? 0), 0)
   }
 
   /**
@@ -51,8 +77,10 @@ class Servers {
   }
 
   stopAccepting() {
+    if (this.#accepting.size === 0) return
     for (const server of this.#accepting) releasePort(server)
     this.#accepting.clear()
+    this.#onChange()
   }
 }
 
@@ -80,4 +108,18 @@ function releasePort(server) {
   server._handle = placeholder
 }
 
-module.exports = { Servers }
+/**
+ * @param {net.Server} server
+ * @returns {number | undefined} nothing for a Unix socket or a closed server
+ */
+function portOf(server) {
+  const address = server.address()
+  return typeof address === 'object' ? address?.port : undefined
+}
+
+/** @param {any} socket plain, or TLS over a plain one */
+function isOurs(socket) {
+  return Boolean(socket?.[OURS] ?? socket?._parent?.[OURS])
+}
+
+module.exports = { OURS, Servers, isOurs, portOf }

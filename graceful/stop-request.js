@@ -2,6 +2,7 @@
 
 const cluster = require('node:cluster')
 const { signals } = require('node:os').constants
+const { daemonVariable, option } = require('./pm2.js')
 
 const SHUTDOWN_MESSAGE = 'shutdown'
 // Message listeners that an app has without asking: PM2's for log rotation and metrics, and Node's, which forwards to
@@ -17,7 +18,7 @@ class StopRequest {
   #released = false
   #keepSubscribed = () => {}
 
-  /** @param {() => Promise<void>} prepare */
+  /** @param {() => Promise<unknown>} prepare */
   constructor(prepare) {
     this.#prepare = prepare
     process.emit = new Proxy(process.emit, {
@@ -33,9 +34,12 @@ class StopRequest {
 
   /** Node emits no message without a listener. A listener keeps the process alive, so it is only for servers. */
   listenForMessage() {
-    const { shutdown_with_message, PM2_KILL_USE_MESSAGE } = process.env
-    if (shutdown_with_message !== 'true' && !PM2_KILL_USE_MESSAGE) return
+    if (option('shutdown_with_message') !== 'true' && !daemonVariable('PM2_KILL_USE_MESSAGE')) return
     process.off('message', this.#keepSubscribed).on('message', this.#keepSubscribed)
+  }
+
+  get requested() {
+    return this.#held.size > 0
   }
 
   appHandlesIt() {
@@ -81,7 +85,7 @@ class StopRequest {
 
 /** @returns {Set<string>} */
 function stopSignals() {
-  const chosen = process.env.PM2_KILL_SIGNAL ?? ''
+  const chosen = daemonVariable('PM2_KILL_SIGNAL')
   const canBeCaught = Object.hasOwn(signals, chosen) && chosen !== 'SIGKILL' && chosen !== 'SIGSTOP'
   return new Set(['SIGINT', 'SIGTERM', ...(canBeCaught ? [chosen] : [])])
 }

@@ -1,0 +1,72 @@
+'use strict'
+
+// PM2 with no module, apps that load the preload, and a stand-in for the module's end of their channel.
+
+const { once } = require('node:events')
+const fs = require('node:fs')
+const net = require('node:net')
+const path = require('node:path')
+const readline = require('node:readline')
+const { fixtureApp, startHost } = require('../rig')
+const { callDaemon } = require('../rig/sockets.js')
+
+const GRACEFUL = require.resolve('../../graceful.js')
+
+const startPm2 = (t, options) => startHost(t, { install: 'none', ...options })
+
+/** An ecosystem entry for a file of `apps/`, with the preload. */
+function preloadedApp(file, behaviour, options) {
+  return fixtureApp(behaviour, { script: path.join(__dirname, '../apps', file), node_args: ['-r', GRACEFUL], ...options })
+}
+
+/** Adds a worker to `web` with a hold stamp, as a rollout does, and returns its pid once it has started. */
+async function addHeldWorker(host, stamp = `${host.daemonPid()}:${Date.now()}`) {
+  const { pm2_env: template } = (await host.list()).find(({ name }) => name === 'web')
+  const known = host.events('listening').length
+  const entry = { ...template, pm_id: undefined, created_at: undefined, instances: 1, pm2_lifecycle_hold: stamp }
+  await callDaemon(path.join(host.pm2Home, 'rpc.sock'), 'prepare', entry)
+  return (await host.waitForEvents('listening', known + 1)).at(-1).pid
+}
+
+/** Listens where the module of this host would. `workers` gains an entry for each connection. */
+async function startFakeModule(t, host) {
+  const workers = []
+  const server = net.createServer((socket) => {
+    const messages = []
+    readline.createInterface(socket).on('line', (line) => messages.push(JSON.parse(line))).on('error', () => {})
+    let probes = 0
+    const worker = {
+      socket,
+      beats: () => messages.filter(({ type }) => type === 'beat'),
+      send: (message) => socket.write(`${JSON.stringify(message)}\n`),
+      /** Waits until the latest beat has these values. */
+      waitForBeat(expected) {
+        const latest = () => worker.beats().at(-1)
+        const matches = () => Object.entries(expected).every(([key, value]) => String(latest()[key]) === String(value))
+        const explain = () => JSON.stringify(latest())
+        return host.waitFor(`a beat with ${JSON.stringify(expected)}`, () => matches() && latest(), { explain, intervalMs: 20 })
+      },
+      /** Gives the status, or the error's text. */
+      async probe(target, options) {
+        const id = ++probes
+        worker.send({ type: 'probe', id, path: target, port: null, host: null, timeout_ms: 20_000, ...options })
+        const find = () => messages.find((message) => message.type === 'probed' && message.id === id)
+        const { status, error } = await host.waitFor(`the probe of ${target}`, find, { intervalMs: 20 })
+        return status ?? error
+      },
+    }
+    workers.push(worker)
+  })
+  const name = `pm2-lifecycle-rs.${host.daemonPid()}.${fs.statSync('/proc/self/ns/pid').ino}.`
+  await once(server.listen(`\0${name.padEnd(107, '-')}`), 'listening')
+
+  function close() {
+    server.close()
+    for (const { socket } of workers) socket.destroy()
+  }
+  t.after(close)
+  const waitForWorker = (index) => host.waitFor(`worker ${index} to beat`, () => workers[index]?.beats().length && workers[index])
+  return { workers, waitForWorker, close }
+}
+
+module.exports = { GRACEFUL, addHeldWorker, preloadedApp, startFakeModule, startPm2 }

@@ -1,0 +1,68 @@
+'use strict'
+
+const CONTENT_TYPE = /^\s*text\/event-stream/i
+const BLANK_LINE = /(\n\n|\r\r|\n\r\n)$/
+// Not every app that uses this content type ends its events with a blank line.
+const REST_OF_EVENT_MS = 1000
+
+/** @param {unknown} contentType */
+const isEventStream = (contentType) => CONTENT_TYPE.test(String(contentType))
+
+/** A `text/event-stream` response, which can be ended between two events. */
+class EventStream {
+  #response
+  #tail = '\n\n'
+  #closing = false
+
+  /** @param {import('node:stream').Writable} response of HTTP/1, or an HTTP/2 stream */
+  constructor(response) {
+    this.#response = response
+    response.write = new Proxy(response.write, {
+      apply: (write, self, args) => {
+        const result = Reflect.apply(write, self, args)
+        this.#tail = (this.#tail + lastCharacters(args[0])).slice(-3)
+        // Later, because this write may come from middleware that is in the middle of one of its own.
+        if (this.#closing && BLANK_LINE.test(this.#tail)) process.nextTick(() => this.#endIfWhole())
+        return result
+      },
+    })
+  }
+
+  close() {
+    this.#closing = true
+    this.#endIfWhole()
+    setTimeout(() => this.#end(), REST_OF_EVENT_MS).unref()
+  }
+
+  destroy() {
+    this.#response.destroy()
+  }
+
+  #endIfWhole() {
+    if (BLANK_LINE.test(this.#tail)) this.#end()
+  }
+
+  #end() {
+    const response = this.#response
+    if (!this.#closing || response.writableEnded || response.destroyed) return
+    this.#closing = false
+    response.on('error', () => {})
+    response.end()
+    // The app writes on until it sees 'close', and a write after the end would be an error.
+    response.write = (/** @type {unknown[]} */ ...args) => (acknowledge(args), false)
+    response.end = (/** @type {unknown[]} */ ...args) => (acknowledge(args), response)
+  }
+}
+
+/** @param {string | Uint8Array} chunk */
+function lastCharacters(chunk) {
+  return typeof chunk === 'string' ? chunk.slice(-3) : String.fromCharCode(...chunk.subarray(-3))
+}
+
+/** @param {unknown[]} args of a write */
+function acknowledge(args) {
+  const callback = args.at(-1)
+  if (typeof callback === 'function') setImmediate(() => callback())
+}
+
+module.exports = { EventStream, isEventStream }

@@ -1,0 +1,72 @@
+'use strict'
+
+const { Channel } = require('./channel.js')
+const { Hold } = require('./hold.js')
+const { probe } = require('./probe.js')
+const { Pulse } = require('./pulse.js')
+
+// Far longer than the module takes to restart.
+const ABANDONED_MS = 30_000
+
+/**
+ * @typedef {object} Worker
+ * @property {InstanceType<typeof import('./servers.js').Servers>} servers
+ * @property {InstanceType<typeof import('./traffic.js').Traffic>} traffic
+ * @property {InstanceType<typeof import('./family.js').Children>} children
+ * @property {InstanceType<typeof import('./stop-request.js').StopRequest>} stop
+ */
+
+/**
+ * Tells the module how this worker is, and does what it asks.
+ * @param {Worker} worker
+ * @returns {InstanceType<typeof Pulse>}
+ */
+function reportToModule({ servers, traffic, children, stop }) {
+  let everProbed = false
+  const hold = new Hold(() => pulse.beat())
+  const channel = new Channel({ onConnect: () => pulse.beat(), onMessage: obey })
+  const pulse = new Pulse((load) => {
+    // A worker that was probed is a rollout's, has not passed, and has the old workers beside it. Any other only
+    // inherited the stamp, and the app may depend on it.
+    if (!everProbed && channel.aloneMs > ABANDONED_MS) hold.admit()
+    if (!channel.clear) return
+    channel.send({
+      type: 'beat',
+      ...load,
+      ...traffic.count(),
+      connections: servers.countRawConnections(),
+      listening: servers.anyListening(),
+      held: hold.held,
+      stopping: stop.requested,
+      ports: servers.ports(),
+      debug_port: debugPort(),
+      spawns: children.everStarted,
+    })
+  })
+
+  /** @param {Record<string, any>} message */
+  function obey(message) {
+    if (message.type === 'admit') hold.admit()
+    if (message.type === 'retire' && message.share > 0) traffic.retire(Math.min(1, message.share))
+    if (message.type === 'probe') {
+      everProbed = true
+      void probe(servers.accepting(), /** @type {import('./probe.js').Probe} */ (message)).then((result) =>
+        channel.send({ type: 'probed', id: message.id, ...result }),
+      )
+    }
+  }
+
+  return pulse
+}
+
+/** @returns {number | null} */
+function debugPort() {
+  try {
+    const url = process.features.inspector && require('node:inspector').url()
+    return url ? Number(new URL(url).port) : null
+  } catch {
+    return null
+  }
+}
+
+module.exports = { reportToModule }
