@@ -1,8 +1,8 @@
 'use strict'
 
 /**
- * Both clouds know `denied`, `throttled`, `unavailable`, `hang` and `lost_reply` (the call takes effect, then the
- * connection drops). A stand-in may add its own.
+ * Both clouds know `denied`, `throttled`, `unavailable`, `hang`, `html` (a proxy's page, sent as a success), `huge`
+ * and `lost_reply` (the call takes effect, then the connection drops). A stand-in may add its own.
  * @typedef {{ action: string, kind: string, times: number, callerId?: string }} Fault
  */
 

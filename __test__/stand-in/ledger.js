@@ -3,7 +3,14 @@
 const { Faults } = require('./faults.js')
 
 /**
- * @typedef {{ action: string, caller?: string, params: Record<string, string>, at: number, error?: string }} Call
+ * @typedef {object} Call
+ * @property {string} action
+ * @property {string} [caller]
+ * @property {Record<string, string>} params
+ * @property {number} at
+ * @property {string} [error]
+ * @property {boolean} [wasReadWhole] whether the caller took all of a `huge` reply
+ *
  * @typedef {{ hook: string, instanceIds: string[], result?: string, at: number }} HookEvent
  */
 

@@ -62,7 +62,7 @@ test('the ESS SDK finds a shared action, extends it 20 times and completes it', 
     LifecycleHookStatus: 'Active',
     HeartbeatTimeout: 300,
     DefaultResult: 'CONTINUE',
-    NotificationArn: '',
+    NotificationArn: 'acs:ess:cn-hangzhou:1000000000000001:null/null',
     ScalingGroupId,
   })
 

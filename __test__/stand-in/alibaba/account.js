@@ -1,14 +1,14 @@
 'use strict'
 
 const { randomUUID } = require('node:crypto')
+const { allows } = require('../policy.js')
 
 const ACCOUNT_ID = '1000000000000001'
 const REGION = 'cn-hangzhou'
 
 /**
  * @typedef {{ id: string, secret: string, token?: string, expiresAt: number, ownerId?: string }} Key
- * @typedef {{ Effect: string, Action: string | string[], Resource: string | string[] }} Statement
- * @typedef {{ Version: string, Statement: Statement[] }} Policy
+ * @typedef {import('../policy.js').Policy} Policy
  */
 
 /** The RAM side of an account: its access keys, and what they may do. */
@@ -41,20 +41,8 @@ class Account {
    * @param {string} resource
    */
   allows(permission, resource) {
-    if (!this.policy) return true
-    const grants = (/** @type {Statement} */ { Effect, Action, Resource }) =>
-      Effect === 'Allow' && matchesAny(Action, permission) && matchesAny(Resource, resource)
-    return this.policy.Version === '1' && this.policy.Statement.some(grants)
+    return !this.policy || (this.policy.Version === '1' && allows(this.policy, { action: permission, resource }))
   }
-}
-
-/**
- * @param {string | string[]} patterns in which `*` stands for any text
- * @param {string} text
- */
-function matchesAny(patterns, text) {
-  const toRegExp = (/** @type {string} */ pattern) => pattern.replace(/[^\w*]/g, '\\$&').replaceAll('*', '.*')
-  return [patterns].flat().some((pattern) => new RegExp(`^${toRegExp(pattern)}$`).test(text))
 }
 
 /**

@@ -2,7 +2,7 @@
 
 // Auto Scaling, API version 2022-02-22.
 
-const { ACCOUNT_ID, REGION, timeText } = require('./account.js')
+const { resourceName, timeText } = require('./account.js')
 const {
   integer,
   invalid,
@@ -97,7 +97,7 @@ const actions = {
         HeartbeatTimeout: hook.timeoutSeconds,
         DefaultResult: hook.defaultResult,
         LifecycleHookStatus: hook.active ? 'Active' : 'InActive',
-        NotificationArn: hook.notifies ? `acs:mns:${REGION}:${ACCOUNT_ID}:queue/${hook.name}` : '',
+        NotificationArn: hook.notifies ? resourceName('mns', `queue/${hook.name}`) : resourceName('ess', 'null/null'),
       }))
     return pageByNumber(params, 'LifecycleHooks', hooks, { ...PAGE, fallback: 50 })
   },

@@ -1,5 +1,6 @@
 'use strict'
 
+const { oddReply } = require('../odd-replies.js')
 const { oss } = require('./oss.js')
 const { Refusal } = require('./refusal.js')
 const { rpc } = require('./rpc.js')
@@ -36,6 +37,8 @@ function answerApi(cloud, request) {
     protocol.verify(cloud, request, key)
     const fault = cloud.faults.take(call.action, call.caller)
     if (fault === 'hang') return 'hang'
+    const odd = oddReply(fault, call)
+    if (odd) return odd
     if (fault && fault !== 'lost_reply') throw protocol.faults[fault] ?? new Error(`unknown kind of fault: ${fault}`)
     const reply = protocol.perform(cloud, request, call)
     return fault ? 'cut' : reply

@@ -5,6 +5,7 @@ const { Wait } = require('../wait.js')
 const { Refusal } = require('./refusal.js')
 
 const MAX_HEARTBEATS = 20
+const MAX_WAIT_SECONDS = 6 * 3600
 
 /**
  * @typedef {InstanceType<typeof import('./instance.js').Instance>} Instance
@@ -25,6 +26,8 @@ class ScalingGroup {
   members = new Set()
   /** @type {Activity[]} newest first */
   activities = []
+  /** A test may shorten it. */
+  maxWaitSeconds = MAX_WAIT_SECONDS
   #ledger
 
   /**
@@ -93,6 +96,9 @@ class ScalingGroup {
     const action = this.#pendingAction(hookId, token)
     if (action.heartbeats >= MAX_HEARTBEATS) {
       throw new Refusal(400, 'LifecycleAction.RecordTimesExceeded', 'This action has had all its heartbeats.')
+    }
+    if (Date.now() + seconds * 1000 > action.activity.startedAt + this.maxWaitSeconds * 1000) {
+      throw new Refusal(400, 'LifecycleAction.TimeExceeded', 'This heartbeat would outlast the longest wait.')
     }
     action.heartbeats += 1
     action.wait.restart(seconds)

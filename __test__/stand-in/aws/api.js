@@ -3,9 +3,11 @@
 // One address for every service: it finds the caller, applies planted faults and records the call.
 
 const { randomUUID } = require('node:crypto')
+const { oddReply } = require('../odd-replies.js')
 const { AUTO_SCALING, noActiveAction } = require('./auto-scaling.js')
 const { BEANSTALK } = require('./beanstalk.js')
-const { ACCOUNT, REGION } = require('./instance.js')
+const { authorize, denial } = require('./iam.js')
+const { REGION } = require('./instance.js')
 const { LOAD_BALANCING } = require('./load-balancing.js')
 const { S3, objectCallOf } = require('./s3.js')
 const { ApiError, xmlReply } = require('./wire.js')
@@ -51,6 +53,8 @@ function answerApi(cloud, request) {
     call.error = 'hang'
     return 'hang'
   }
+  const odd = oddReply(fault, call)
+  if (odd) return odd
 
   let reply
   try {
@@ -59,6 +63,7 @@ function answerApi(cloud, request) {
     if (fault && fault !== 'lost_reply') throw refusal(fault, service, call)
     const operation = SERVICES[service]?.[action]
     if (!operation) throw new ApiError(400, 'InvalidAction', `Could not find operation ${action} in ${service}`)
+    authorize(cloud, service, call)
     const result = operation(cloud, params)
     reply = isStore ? result : queryReply(action, result)
   } catch (error) {
@@ -85,14 +90,9 @@ function queryReply(action, result) {
  * @param {Call} call
  */
 function refusal(fault, service, { action, caller, params }) {
-  const user = `arn:aws:sts::${ACCOUNT}:assumed-role/web-role/${caller}`
   switch (fault) {
     case 'denied':
-      return new ApiError(
-        403,
-        service === 'elasticbeanstalk' ? 'InsufficientPrivilegesException' : 'AccessDenied',
-        `User: ${user} is not authorized to perform: ${service}:${action}`,
-      )
+      return denial(service, caller, { action: `${service}:${action}`, resource: '*' })
     case 'throttled':
       return service === 's3'
         ? new ApiError(503, 'SlowDown', 'Please reduce your request rate.')

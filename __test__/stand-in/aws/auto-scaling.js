@@ -52,7 +52,7 @@ const AUTO_SCALING = {
         LifecycleTransition: TRANSITIONS[hook.on],
         NotificationTargetARN: hook.notifies ? `arn:aws:sqs:${REGION}:${ACCOUNT}:lifecycle-events` : undefined,
         HeartbeatTimeout: hook.timeoutSeconds,
-        GlobalTimeout: Math.min(hook.timeoutSeconds * 100, 48 * 3600),
+        GlobalTimeout: hook.globalTimeout,
         DefaultResult: hook.defaultResult,
       }))
     return { LifecycleHooks }
@@ -98,8 +98,9 @@ function waitingInstance(cloud, { AutoScalingGroupName, InstanceId, LifecycleHoo
  * @param {Params} params
  * @param {T[]} items
  */
-function paginate(cloud, { NextToken = 'from-0', MaxRecords = '50' }, items) {
-  const start = Number(NextToken.match(/^from-(\d+)$/)?.[1])
+function paginate(cloud, { NextToken, MaxRecords = '50' }, items) {
+  if (cloud.emptyFirstPage && !NextToken) return { page: [], NextToken: 'from-0' }
+  const start = Number((NextToken ?? 'from-0').match(/^from-(\d+)$/)?.[1])
   if (Number.isNaN(start)) throw new ApiError(400, 'InvalidNextToken', `The token '${NextToken}' is invalid.`)
   const end = start + Math.min(cloud.pageSize, Number(MaxRecords))
   return { page: items.slice(start, end), NextToken: end < items.length ? `from-${end}` : undefined }
@@ -132,7 +133,8 @@ function describeGroup(cloud, group) {
     DesiredCapacity: members.length,
     DefaultCooldown: 300,
     AvailabilityZones: [`${REGION}a`],
-    HealthCheckType: 'EC2',
+    HealthCheckType: group.healthCheckType,
+    SuspendedProcesses: group.suspendedProcesses.map((ProcessName) => ({ ProcessName, SuspensionReason: 'By a user' })),
     CreatedTime: '2026-01-01T00:00:00Z',
     LoadBalancerNames: group.classicBalancers,
     TargetGroupARNs: group.targetGroups.map(({ arn }) => arn),
@@ -142,4 +144,4 @@ function describeGroup(cloud, group) {
   }
 }
 
-module.exports = { AUTO_SCALING, noActiveAction }
+module.exports = { AUTO_SCALING, GROUP_ARN_PREFIX, noActiveAction }

@@ -10,12 +10,17 @@ const { ACCOUNT, REGION } = require('./instance.js')
  * @property {string} name
  * @property {'launch' | 'terminate'} on
  * @property {number} [timeoutSeconds] may be far below the 30 s that AWS allows, to keep tests short
+ * @property {number} [globalTimeout] the seconds after which heartbeats no longer hold the instance
  * @property {string} [defaultResult]
  * @property {boolean} [notifies] whether it has a notification target
  *
  * @typedef {object} GroupOptions
  * @property {Hook[]} [hooks]
+ * @property {number} [globalTimeout] for each hook that states none
  * @property {string[]} [targetGroups]
+ * @property {string} [protocol] of the target groups
+ * @property {string} [healthCheckType] such as `EBS,ELB`
+ * @property {string[]} [suspendedProcesses]
  * @property {number} [deregistrationDelaySeconds]
  * @property {string[]} [classicBalancers]
  * @property {string} [beanstalkEnvironment]
@@ -39,13 +44,21 @@ class Group {
   constructor(ledger, name, { hooks = DEFAULT_HOOKS, targetGroups = [], ...options }) {
     this.#ledger = ledger
     this.name = name
-    this.hooks = hooks.map((hook) => ({ timeoutSeconds: 300, defaultResult: 'ABANDON', ...hook }))
+    this.hooks = hooks.map(({ timeoutSeconds = 300, ...hook }) => ({
+      timeoutSeconds,
+      globalTimeout: options.globalTimeout ?? Math.min(timeoutSeconds * 100, 48 * 3600),
+      defaultResult: 'ABANDON',
+      ...hook,
+    }))
     this.targetGroups = targetGroups.map((targetGroup) => ({
       arn: `arn:aws:elasticloadbalancing:${REGION}:${ACCOUNT}:targetgroup/${targetGroup}/73e2d6bc24d8a067`,
+      protocol: options.protocol ?? 'HTTP',
       deregistrationDelaySeconds: options.deregistrationDelaySeconds ?? 300,
       targets: /** @type {Set<string>} */ (new Set()),
     }))
     this.classicBalancers = options.classicBalancers ?? []
+    this.healthCheckType = options.healthCheckType ?? 'EC2'
+    this.suspendedProcesses = options.suspendedProcesses ?? []
     this.beanstalkEnvironment = options.beanstalkEnvironment
   }
 
@@ -108,9 +121,10 @@ class Group {
    */
   #hold(instance, transition, proceed) {
     instance.proceed = proceed
-    for (const { name, timeoutSeconds, defaultResult } of this.hooks.filter(({ on }) => on === transition)) {
+    for (const hook of this.hooks.filter(({ on }) => on === transition)) {
+      const { name, timeoutSeconds, globalTimeout, defaultResult } = hook
       const expire = () => this.#endAction(instance, name, defaultResult, this.#ledger.expirations)
-      instance.actions.set(name, new Wait(timeoutSeconds, expire))
+      instance.actions.set(name, new Wait(timeoutSeconds, expire, globalTimeout))
     }
     if (instance.actions.size === 0) proceed('CONTINUE')
   }

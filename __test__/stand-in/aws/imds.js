@@ -80,7 +80,8 @@ function itemAt(instance, path) {
       Expiration: isoTime(6 * 3600),
     }),
   }
-  return instance.metadata.get(item) ?? fixed[item]
+  const posted = instance.metadata.get(item)
+  return (typeof posted === 'function' ? posted() : posted) ?? fixed[item]
 }
 
 /** @param {Instance} instance */

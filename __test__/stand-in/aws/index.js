@@ -15,6 +15,11 @@ const { BUCKET } = require('./s3.js')
  * @typedef {import('./group.js').GroupOptions} GroupOptions
  * @typedef {InstanceType<typeof Group>} Group
  * @typedef {InstanceType<typeof Instance>} Instance
+ *
+ * @typedef {object} AccountOptions
+ * @property {number} [pageSize] forces short pages
+ * @property {boolean} [emptyFirstPage] each list begins with a page that holds only its `NextToken`
+ * @property {boolean} [sseKms] the bucket encrypts with a customer's KMS key
  */
 
 class Aws extends Ledger {
@@ -25,16 +30,20 @@ class Aws extends Ledger {
   groups = []
   /** @type {Instance[]} */
   instances = []
+  /** @type {import('../policy.js').Policy | undefined} of the instances' role; without one, everything is allowed */
+  policy
   #scope
 
   /**
    * @param {Scope} scope
-   * @param {GroupOptions & { pageSize?: number }} options for the first group; `pageSize` forces short pages
+   * @param {GroupOptions & AccountOptions} options also for the first group
    */
   constructor(scope, options) {
     super()
     this.#scope = scope
     this.pageSize = options.pageSize ?? 50
+    this.emptyFirstPage = options.emptyFirstPage ?? false
+    this.sseKms = options.sseKms ?? false
     this.group = this.addGroup('web-fleet', options)
   }
 

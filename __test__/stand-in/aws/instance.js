@@ -31,7 +31,7 @@ class Instance {
   metadataVersion = 'v2'
   /** @type {import('../metadata-faults.js').MetadataFault | null} */
   metadataFault = null
-  /** @type {Map<string, string>} items beyond the fixed ones, by path under `meta-data/` */
+  /** @type {Map<string, string | (() => string)>} items beyond the fixed ones, by path under `meta-data/` */
   metadata = new Map()
   /** @type {Array<{ method: string, path: string, status?: number, at: number }>} */
   metadataRequests = []
@@ -67,7 +67,7 @@ class Instance {
 
   /**
    * @param {string} path under `meta-data/`
-   * @param {string} text
+   * @param {string | (() => string)} text a function is asked at each read
    */
   setMetadata(path, text) {
     this.metadata.set(path, text)
@@ -81,8 +81,10 @@ class Instance {
     return time
   }
 
-  postRebalance() {
-    this.setMetadata('events/recommendations/rebalance', JSON.stringify({ noticeTime: isoTime(0) }, null, '\t'))
+  /** @param {{ moving?: boolean }} [advice] `moving` gives the time of each read, as AWS's own metadata mock does */
+  postRebalance({ moving = false } = {}) {
+    const advice = () => JSON.stringify({ noticeTime: isoTime(0) }, null, '\t')
+    this.setMetadata('events/recommendations/rebalance', moving ? advice : advice())
   }
 
   /** @param {Record<string, string>[]} [events] each overrides the fields of an active reboot */

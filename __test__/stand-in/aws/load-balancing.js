@@ -4,6 +4,13 @@ const { ApiError, listParam } = require('./wire.js')
 
 /** @typedef {InstanceType<typeof import('./index.js').Aws>} Aws */
 
+const APPLICATION_ATTRIBUTES = { 'load_balancing.algorithm.type': 'round_robin', 'slow_start.duration_seconds': 0 }
+const NETWORK_ATTRIBUTES = {
+  'deregistration_delay.connection_termination.enabled': false,
+  'preserve_client_ip.enabled': true,
+  'proxy_protocol_v2.enabled': false,
+}
+
 /** @type {import('./api.js').Operations} */
 const LOAD_BALANCING = {
   DeregisterTargets(cloud, params) {
@@ -19,12 +26,13 @@ const LOAD_BALANCING = {
   },
 
   DescribeTargetGroupAttributes(cloud, params) {
-    const { deregistrationDelaySeconds } = namedTargetGroup(cloud, params)
-    const Attributes = [
-      { Key: 'stickiness.enabled', Value: false },
-      { Key: 'deregistration_delay.timeout_seconds', Value: deregistrationDelaySeconds },
-    ]
-    return { Attributes }
+    const { protocol, deregistrationDelaySeconds } = namedTargetGroup(cloud, params)
+    const attributes = {
+      'stickiness.enabled': false,
+      'deregistration_delay.timeout_seconds': deregistrationDelaySeconds,
+      ...(protocol.startsWith('HTTP') ? APPLICATION_ATTRIBUTES : NETWORK_ATTRIBUTES),
+    }
+    return { Attributes: Object.entries(attributes).map(([Key, Value]) => ({ Key, Value })) }
   },
 }
 
