@@ -4,6 +4,8 @@ const CONTENT_TYPE = /^\s*text\/event-stream/i
 const BLANK_LINE = /(\n\n|\r\r|\n\r\n)$/
 // Not every app that uses this content type ends its events with a blank line.
 const REST_OF_EVENT_MS = 1000
+// What a stream wrote before it was noticed is unknown. This much silence is taken for the gap between two events.
+const SILENCE_MS = 250
 
 /** @param {unknown} contentType */
 const isEventStream = (contentType) => CONTENT_TYPE.test(String(contentType))
@@ -11,8 +13,10 @@ const isEventStream = (contentType) => CONTENT_TYPE.test(String(contentType))
 /** A `text/event-stream` response, which can be ended between two events. */
 class EventStream {
   #response
-  #tail = '\n\n'
+  #noticedAt = performance.now()
+  #tail = ''
   #closing = false
+  #ended = false
 
   /** @param {import('node:stream').Writable} response of HTTP/1, or an HTTP/2 stream */
   constructor(response) {
@@ -31,7 +35,9 @@ class EventStream {
   close() {
     this.#closing = true
     this.#endIfWhole()
-    setTimeout(() => this.#end(), REST_OF_EVENT_MS).unref()
+    if (this.#ended) return
+    setTimeout(() => this.#endIfWhole(), SILENCE_MS + 10).unref()
+    setTimeout(() => this.closeNow(), REST_OF_EVENT_MS).unref()
   }
 
   destroy() {
@@ -39,13 +45,14 @@ class EventStream {
   }
 
   #endIfWhole() {
-    if (BLANK_LINE.test(this.#tail)) this.#end()
+    const isSilent = this.#tail === '' && performance.now() - this.#noticedAt >= SILENCE_MS
+    if (isSilent || BLANK_LINE.test(this.#tail)) this.closeNow()
   }
 
-  #end() {
+  closeNow() {
     const response = this.#response
-    if (!this.#closing || response.writableEnded || response.destroyed) return
-    this.#closing = false
+    if (this.#ended || response.writableEnded || response.destroyed) return
+    this.#ended = true
     response.on('error', () => {})
     response.end()
     // The app writes on until it sees 'close', and a write after the end would be an error.

@@ -148,11 +148,11 @@ class Http1Connections {
 
   /** @param {Exchange} exchange */
   #begin({ socket, response }) {
-    this.#ledger.onRequest()
     const connection = this.#track(socket)
     connection.response = response
     connection.unanswered++
     if (connection.retiring || !this.#keepAlive) closeAfter(response)
+    this.#ledger.onRequest()
   }
 
   /** @param {Exchange} exchange */

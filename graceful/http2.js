@@ -99,7 +99,6 @@ class Http2Sessions {
    * @param {import('node:http2').IncomingHttpHeaders} headers
    */
   #begin(session, activity, stream, headers) {
-    this.#ledger.onRequest()
     activity.used = activity.changed = true
     if (!activity.multiplexes && awaitsAnswer(activity)) {
       activity.multiplexes = this.#requestsOf(activity) > 0
@@ -119,6 +118,7 @@ class Http2Sessions {
       if (!activity.requests.delete(stream)) activity.streams--
       if (stream.headersSent) this.#ledger.onAnswer(Number(stream.sentHeaders[':status']))
     })
+    this.#ledger.onRequest()
   }
 
   /**

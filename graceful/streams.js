@@ -6,6 +6,7 @@ const LINGER_MS = 4000
 /**
  * @typedef {object} Stream
  * @property {() => void} close ends it in good order, at its next boundary
+ * @property {() => void} closeNow does what it can of that without waiting
  * @property {() => void} destroy
  *
  * @typedef {{ dueAt: number | null, closedAt: number | null }} Plan
@@ -49,10 +50,9 @@ class Streams {
     }
   }
 
+  /** For a process that is exiting. A write to a socket with room in it leaves at once. */
   closeAll() {
-    for (const [stream, { closedAt }] of this.#open) {
-      if (closedAt === null) stream.close()
-    }
+    for (const stream of this.#open.keys()) stream.closeNow()
   }
 }
 

@@ -36,6 +36,10 @@ class Upgraded {
     else this.#awaitsBoundary = true
   }
 
+  closeNow() {
+    if (this.#frames) this.close()
+  }
+
   destroy() {
     this.#socket.destroy()
   }

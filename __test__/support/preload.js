@@ -28,6 +28,23 @@ async function addHeldWorker(host, stamp = `${host.daemonPid()}:${Date.now()}`) 
   return (await host.waitForEvents('listening', known + 1)).at(-1).pid
 }
 
+/** PM2's ordinary stop, without the time that its command takes to start. */
+const stopFirstWorker = (host) => callDaemon(path.join(host.pm2Home, 'rpc.sock'), 'stopProcessId', 0)
+
+/** Makes `releases/<number>`, with `app.js` and its own copy of the preload, and points `current` at it. */
+function deploy(host, number, ecosystem = '') {
+  const release = path.join(host.dir, 'releases', String(number))
+  for (const file of ['package.json', 'graceful.js', 'graceful']) {
+    const target = path.join(release, 'node_modules/pm2-lifecycle-rs', file)
+    fs.cpSync(path.join(path.dirname(GRACEFUL), file), target, { recursive: true })
+  }
+  fs.writeFileSync(path.join(release, 'app.js'), `require('${require.resolve('../apps/worker.js')}')`)
+  fs.writeFileSync(path.join(release, 'ecosystem.config.js'), ecosystem)
+  fs.symlinkSync(release, path.join(host.dir, 'next'))
+  fs.renameSync(path.join(host.dir, 'next'), path.join(host.dir, 'current'))
+  return release
+}
+
 /** Listens where the module of this host would. `workers` gains an entry for each connection. */
 async function startFakeModule(t, host) {
   const workers = []
@@ -69,4 +86,4 @@ async function startFakeModule(t, host) {
   return { workers, waitForWorker, close }
 }
 
-module.exports = { GRACEFUL, addHeldWorker, preloadedApp, startFakeModule, startPm2 }
+module.exports = { GRACEFUL, addHeldWorker, deploy, preloadedApp, startFakeModule, startPm2, stopFirstWorker }
