@@ -1,5 +1,6 @@
 'use strict'
 
+const { execFileSync, spawnSync } = require('node:child_process')
 const fs = require('node:fs')
 const os = require('node:os')
 const path = require('node:path')
@@ -46,6 +47,8 @@ for (const signal of /** @type {const} */ (['SIGINT', 'SIGTERM'])) {
 class Host {
   #install
   #release
+  /** @type {string[]} */
+  #mounts = []
 
   /** @param {HostOptions} options */
   constructor({ instance, settings, env, hostRoot, install = 'cached', release = 'current', pm2 = PM2_UNDER_TEST }) {
@@ -134,6 +137,17 @@ class Host {
     fs.writeFileSync(target, text)
   }
 
+  /**
+   * Runs `mount`, and undoes it with the host. It needs the private mounts that `scripts/e2e.js` gives under root.
+   * @param {string[]} args
+   * @param {string} target
+   */
+  mount(args, target) {
+    if (!process.env.RIG_PRIVATE_MOUNTS) throw new Error('the rig mounts only in a namespace of its own')
+    execFileSync('mount', [...args, target])
+    if (!this.#mounts.includes(target)) this.#mounts.push(target)
+  }
+
   /** @param {RunOptions} [options] */
   #within(options) {
     return { cwd: this.dir, ...options, env: { ...this.env, ...options?.env } }
@@ -205,7 +219,26 @@ class Host {
 
   /** @returns {Promise<any[]>} PM2's own process list */
   list() {
-    return callDaemon(path.join(this.pm2Home, 'rpc.sock'), 'getMonitorData', {})
+    return this.call('getMonitorData', {})
+  }
+
+  /**
+   * Calls the daemon as PM2's command does, without the time that the command takes to start.
+   * @param {string} method
+   * @param {unknown} argument
+   */
+  call(method, argument) {
+    return callDaemon(path.join(this.pm2Home, 'rpc.sock'), method, argument)
+  }
+
+  /**
+   * What a command prints with `--json`.
+   * @param {string[]} args
+   */
+  async json(...args) {
+    const { code, stdout, stderr } = await this.cli([...args, '--json'])
+    if (!stdout) throw new Error(`${args.join(' ')} ended with code ${code}: ${stderr}`)
+    return JSON.parse(stdout)
   }
 
   /**
@@ -333,6 +366,7 @@ class Host {
   /** Synchronous, so that it can run as this process exits. */
   destroy() {
     killAllWith(`RIG_HOST=${this.dir}`)
+    for (const target of this.#mounts.splice(0)) spawnSync('umount', ['--lazy', target])
     fs.rmSync(this.dir, { recursive: true, force: true, maxRetries: 5 })
     openHosts.delete(this)
   }

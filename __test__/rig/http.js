@@ -18,13 +18,17 @@ function canListenOn(port) {
   })
 }
 
-/** A loopback port that nothing listens on. */
-async function freePort() {
+/**
+ * A loopback port that nothing listens on.
+ * @param {number} [count] it is the first of this many in a row
+ */
+async function freePort(count = 1) {
   for (;;) {
-    const port = randomInt(PORT_RANGE.from, PORT_RANGE.to)
-    if (portsGivenOut.has(port)) continue
-    portsGivenOut.add(port)
-    if (await canListenOn(port)) return port
+    const first = randomInt(PORT_RANGE.from, PORT_RANGE.to)
+    const ports = Array.from({ length: count }, (_, offset) => first + offset)
+    if (ports.some((port) => portsGivenOut.has(port))) continue
+    for (const port of ports) portsGivenOut.add(port)
+    if ((await Promise.all(ports.map(canListenOn))).every(Boolean)) return first
   }
 }
 

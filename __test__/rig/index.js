@@ -12,7 +12,11 @@ const { releasedTarball } = require('./released.js')
 const { createScope } = require('./scope.js')
 const { sleep, staysTrue, waitFor } = require('./wait.js')
 
+/** The options of a test that mounts something or changes user. */
+const NEEDS_ROOT = { skip: !process.env.RIG_PRIVATE_MOUNTS && 'needs root on Linux, and scripts/e2e.js' }
+
 module.exports = {
+  NEEDS_ROOT,
   createScope,
   fixtureApp,
   freePort,

@@ -1,0 +1,130 @@
+'use strict'
+
+// Deploys `apps/site.js` to a host, and watches it from outside.
+
+const assert = require('node:assert/strict')
+const fs = require('node:fs')
+const path = require('node:path')
+const { fixtureApp, get, isAlive, staysTrue } = require('../rig')
+
+const PRELOAD = ['-r', require.resolve('../../graceful.js')]
+
+/**
+ * Writes a release into a folder of the host, over any that is there, and returns the path of its script.
+ * A release may have:
+ * - `version`, which every answer carries;
+ * - `bootMs` before it listens, and `blockMs` in which its start holds the event loop;
+ * - `stopMs` that its own signal handler takes, holding the event loop if it `blocksOnStop`;
+ * - a `fault`: `crashes`, `answers_500`, `never_listens` or `hangs`; or one that spares `/health`:
+ *   `crashes_with_traffic`, `fails_with_traffic` or `hangs_with_traffic`.
+ */
+function deploy(host, folder, release = {}, file = 'server.js') {
+  const directory = path.join(host.dir, folder)
+  fs.mkdirSync(directory, { recursive: true })
+  fs.copyFileSync(require.resolve('../apps/site.js'), path.join(directory, file))
+  fs.copyFileSync(require.resolve('../apps/fixture.js'), path.join(directory, 'fixture.js'))
+  fs.writeFileSync(path.join(directory, 'release.json'), JSON.stringify({ version: 1, ...release }))
+  return path.join(directory, file)
+}
+
+/** Deploys a release to the folder `name`, and returns its ecosystem entry. `lifecycle` is its `pm2_lifecycle`. */
+function site(host, { name = 'web', port, release, lifecycle, folder = name } = {}, pm2Options = {}) {
+  const script = deploy(host, folder, release)
+  const env = { ...(lifecycle && { pm2_lifecycle: lifecycle }), ...pm2Options.env }
+  return fixtureApp({ name, port }, { script, cwd: path.dirname(script), pmx: false, ...pm2Options, env })
+}
+
+/**
+ * `pm2 start FOLDER/server.js`, which can give two apps one name. The app's events carry the folder's name.
+ * `blocks` holds its `pm2_lifecycle` and `pm2_autoscale`.
+ */
+function startByPath(host, folder, { port, release, args = [], blocks = {} } = {}) {
+  const script = deploy(host, folder, release)
+  const variables = { FIXTURE_BEHAVIOUR: { name: folder, port }, ...blocks }
+  const env = Object.fromEntries(Object.entries(variables).map(([key, value]) => [key, JSON.stringify(value)]))
+  return host.pm2(['start', script, '--no-pmx', ...args], { cwd: path.dirname(script), env })
+}
+
+/** Lets an app under another user enter the host's folder, and write to the events and to these files. */
+function openToAll(host, ...files) {
+  fs.chmodSync(host.dir, 0o755)
+  for (const file of ['events.jsonl', ...files].map((name) => path.join(host.dir, name))) {
+    fs.appendFileSync(file, '')
+    fs.chmodSync(file, 0o666)
+  }
+}
+
+/** Tells a worker to `spin`, `sleep` for ever, `saturate` its event loop, `fail` at `/health`, `recover` or `crash`. */
+async function order(host, pid, what) {
+  const obeyed = () => host.events(what).filter((event) => event.pid === pid)
+  const before = obeyed().length
+  fs.writeFileSync(path.join(host.dir, `order.${pid}`), what)
+  process.kill(pid, 'SIGUSR2')
+  return host.waitFor(`worker ${pid} to ${what}`, () => obeyed()[before])
+}
+
+const answerAt = async (port) => JSON.parse((await get(`http://127.0.0.1:${port}/`, { timeout: 5000 })).body)
+
+/** The processes of an app that are alive, by its own record, so also those that PM2 does not list. */
+const livePids = (host, app) =>
+  host
+    .events('start', app)
+    .map(({ pid }) => pid)
+    .filter(isAlive)
+
+/** Whether PM2 lists a worker that a reload has set aside. */
+const isReloading = async (host) => (await host.list()).some(({ pm_id: id }) => String(id).startsWith('_old_'))
+
+/** Fails if a process of these apps starts or ends within the time. */
+async function assertLeftAlone(host, apps, durationMs) {
+  const observe = () => apps.map((app) => [app, host.events('start', app).length, livePids(host, app)])
+  const before = observe()
+  await staysTrue(`${apps} are left alone`, () => assert.deepEqual(observe(), before) ?? true, durationMs)
+}
+
+/** Waits until the app's entry in status has these values, and returns it. */
+async function waitForApp(host, name, expected, options) {
+  const matches = (app) => app.name === name && Object.entries(expected).every(([key, value]) => app[key] === value)
+  const what = `${name} to have ${JSON.stringify(expected)}`
+  return (await host.waitForStatus(what, ({ apps }) => apps.some(matches), options)).apps.find(matches)
+}
+
+/** The messages and fixes of doctor's findings with one of these codes. */
+async function findings(host, ...codes) {
+  const all = (await host.json('doctor')).findings
+  return all.filter(({ code }) => codes.includes(code)).map(({ message, fix }) => `${message}\n${fix}`)
+}
+
+/** The value of the module's series whose line has all these labels, or undefined. */
+async function metric(port, name, labels = {}) {
+  const wanted = Object.entries(labels).map(([key, value]) => `${key}="${value}"`)
+  const lines = (await get(`http://127.0.0.1:${port}/metrics`)).body.split('\n')
+  const line = lines.find((text) => text.startsWith(`pm2_lifecycle_${name}{`) && wanted.every((l) => text.includes(l)))
+  return line && Number(line.split(' ').at(-1))
+}
+
+const history = async (host, kind) => (await host.json('history')).events.filter((event) => event.kind === kind)
+
+/** Runs a command that must succeed. */
+async function succeed(host, ...args) {
+  const { code, stdout, stderr } = await host.cli(args)
+  assert.equal(code, 0, `${args.join(' ')}: ${stdout}${stderr}\n${host.log()}`)
+}
+
+module.exports = {
+  PRELOAD,
+  answerAt,
+  assertLeftAlone,
+  deploy,
+  findings,
+  history,
+  isReloading,
+  livePids,
+  metric,
+  openToAll,
+  order,
+  site,
+  startByPath,
+  succeed,
+  waitForApp,
+}
