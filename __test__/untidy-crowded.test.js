@@ -8,12 +8,11 @@ const path = require('node:path')
 const { test } = require('node:test')
 const { freePort, isAlive, startHost, staysTrue } = require('./rig')
 const { LONGER_THAN_A_DECISION_MS } = require('./support/scaling.js')
-const { answerAt, deploy, livePids, openToAll, site, startByPath, succeed } = require('./support/site.js')
+const { answerAt, deploy, livePids, site, startAsUser, startByPath, succeed } = require('./support/site.js')
 
 const MODULE = 'pm2-lifecycle-rs'
 const FORK = { exec_mode: 'fork' }
 const SETTINGS = { max_workers: 4, warmup_seconds: 1, min_seconds_to_add_worker: 1, min_seconds_to_release_worker: 1 }
-const OTHER_USER = process.getuid() === 0 ? ['--uid', 'nobody'] : []
 
 /** Starts the apps, and returns the name that must answer at each port. */
 async function crowd(host) {
@@ -23,7 +22,6 @@ async function crowd(host) {
   const numbered = await freePort(2)
   const serving = (name, options) => site(host, { name, port: ports[name] }, options)
 
-  openToAll(host)
   fs.writeFileSync(path.join(host.dir, 'loop.sh'), 'echo $$ > "$HOME/loop.pid"; exec sleep 86400\n')
   deploy(host, 'wrapped')
   fs.writeFileSync(path.join(host.dir, 'wrapped/package.json'), '{"scripts": {"start": "node server.js"}}')
@@ -37,12 +35,12 @@ async function crowd(host) {
     site(host, { name: 'broken', release: { fault: 'crashes' } }, { ...FORK, max_restarts: 1, min_uptime: 60_000 }),
     { name: 'shell', script: path.join(host.dir, 'loop.sh'), interpreter: 'sh' },
   ])
+  await (process.getuid() === 0 ? startAsUser(host, 'nobody', serving('guest')) : host.startApps([serving('guest')]))
   for (const [folder, ...args] of [
     ['shop'],
     ['admin'],
     ['blue', '--name', 'api', '--namespace', 'blue'],
     ['green', '--name', 'api', '--namespace', 'green'],
-    ['guest', '--name', 'guest', ...OTHER_USER],
   ]) {
     const blocks = folder === 'blue' ? { pm2_autoscale: { min_workers: 2 } } : {}
     await startByPath(host, folder, { port: ports[folder], blocks, args: ['-i', '1', ...args] })

@@ -7,7 +7,7 @@ const fs = require('node:fs')
 const path = require('node:path')
 const { describe, test } = require('node:test')
 const { NEEDS_ROOT, run, startHost, staysTrue } = require('./rig')
-const { openToAll, startByPath, succeed } = require('./support/site.js')
+const { openToAll, site, startAsUser, succeed } = require('./support/site.js')
 const { appWithTasks, journalTask, slotsRun, waitForRun } = require('./support/tasks.js')
 
 const WHO_AM_I = { name: 'who', cron: '*/2 * * * * *', command: 'echo "$(id -u) $(id -g) $(id -G)" >> "$RIG_HOST/ids"' }
@@ -19,8 +19,8 @@ async function startAppAs(host, user) {
   openToAll(host, 'ids')
   await host.spawn('setpriv', ['--groups', '4,20', process.execPath, host.pm2Bin, 'ping']).done
   await host.waitForAgent()
-  const blocks = { pm2_lifecycle: { tasks: [WHO_AM_I] } }
-  await startByPath(host, 'web', { blocks, args: ['--name', 'web', '-i', '1', '--uid', user, '--gid', 'nogroup'] })
+  await startAsUser(host, user, site(host, { lifecycle: { tasks: [WHO_AM_I] } }))
+  await host.waitForEvents('start')
   await host.waitFor('a run', () => idsSeen(host).length > 0)
 }
 

@@ -2,8 +2,10 @@
 
 // A host whose wall clock a test can step, through libfaketime. Its monotonic clock is left alone, as in a real step.
 
+const { execFileSync } = require('node:child_process')
 const fs = require('node:fs')
 const path = require('node:path')
+const { NEEDS_ROOT } = require('../rig')
 const { replaceFile } = require('./scaling.js')
 
 const LIBRARY = fs
@@ -11,7 +13,10 @@ const LIBRARY = fs
   .map((directory) => path.join('/usr/lib', directory, 'faketime/libfaketimeMT.so.1'))
   .find((file) => fs.existsSync(file))
 
-const NEEDS_FAKETIME = { skip: !LIBRARY && "needs Debian's faketime" }
+const NEEDS_FAKETIME = { skip: LIBRARY ? NEEDS_ROOT.skip : "needs Debian's faketime" }
+
+// The library leaves two files there for each process that is killed. This mount is the test file's own, and ends with it.
+if (!NEEDS_FAKETIME.skip) execFileSync('mount', ['-t', 'tmpfs', 'tmpfs', '/dev/shm'])
 
 /** `env` is for the host. `set` puts its clock that many seconds ahead of the real one. */
 function fakeClock(t, offsetSeconds = 0) {

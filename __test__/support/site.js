@@ -45,13 +45,19 @@ function startByPath(host, folder, { port, release, args = [], blocks = {} } = {
   return host.pm2(['start', script, '--no-pmx', ...args], { cwd: path.dirname(script), env })
 }
 
-/** Lets an app under another user enter the host's folder, and write to the events and to these files. */
-function openToAll(host, ...files) {
+/** Starts an ecosystem entry with `--uid` and `--gid`, which PM2 then keeps as names. It needs root. */
+function startAsUser(host, user, app) {
   fs.chmodSync(host.dir, 0o755)
-  for (const file of ['events.jsonl', ...files].map((name) => path.join(host.dir, name))) {
-    fs.appendFileSync(file, '')
-    fs.chmodSync(file, 0o666)
-  }
+  openToAll(host, 'events.jsonl')
+  // A worker may change user before it has opened its logs.
+  const logs = { out_file: '/dev/null', error_file: '/dev/null' }
+  return host.startApps([{ ...app, ...logs }], { args: ['--uid', user, '--gid', 'nogroup'] })
+}
+
+/** Creates a file in the host's folder that every user can write to. */
+function openToAll(host, name) {
+  fs.appendFileSync(path.join(host.dir, name), '')
+  fs.chmodSync(path.join(host.dir, name), 0o666)
 }
 
 /** Tells a worker to `spin`, `sleep` for ever, `saturate` its event loop, `fail` at `/health`, `recover` or `crash`. */
@@ -124,6 +130,7 @@ module.exports = {
   openToAll,
   order,
   site,
+  startAsUser,
   startByPath,
   succeed,
   waitForApp,
