@@ -61,9 +61,10 @@ class EventStream {
   }
 }
 
-/** @param {string | Uint8Array} chunk */
+/** @param {unknown} chunk */
 function lastCharacters(chunk) {
-  return typeof chunk === 'string' ? chunk.slice(-3) : String.fromCharCode(...chunk.subarray(-3))
+  if (typeof chunk === 'string') return chunk.slice(-3)
+  return chunk instanceof Uint8Array ? String.fromCharCode(...chunk.subarray(-3)) : ''
 }
 
 /** @param {unknown[]} args of a write */

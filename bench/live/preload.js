@@ -1,0 +1,93 @@
+'use strict'
+
+const { once } = require('node:events')
+const fs = require('node:fs')
+const net = require('node:net')
+const path = require('node:path')
+const { freePort, get, startHost } = require('../../__test__/rig')
+const { printTable } = require('../report.js')
+const { cpuMs } = require('./usage.js')
+
+const HELLO_WORLD = "require('node:http').createServer((request, response) => response.end('hello')).listen(process.env.PORT, '127.0.0.1')"
+const REQUEST = Buffer.from('GET / HTTP/1.1\r\nHost: localhost\r\n\r\n')
+const CONNECTIONS = 32
+const TURN_MS = 500
+
+/** @typedef {{ requests: number, ms: number, cpuMs: number }} Totals */
+
+/**
+ * Keeps one request in flight on each connection. It parses nothing, so that the server is the slower side.
+ * @param {{ port: number, pid: number }} server
+ * @returns {Promise<Totals>}
+ */
+async function load({ port, pid }) {
+  const [cpuBefore, startedAt] = [cpuMs(pid), performance.now()]
+  let requests = 0
+  const sockets = Array.from({ length: CONNECTIONS }, () => {
+    // So short an answer is written, and read, in one piece.
+    const callback = () => {
+      requests++
+      if (performance.now() - startedAt < TURN_MS) socket.write(REQUEST)
+      else socket.destroy()
+      return true
+    }
+    const socket = net.connect({ host: '127.0.0.1', port, onread: { buffer: Buffer.alloc(1024), callback } })
+    socket.write(REQUEST)
+    return socket
+  })
+  await Promise.all(sockets.map((socket) => once(socket, 'close')))
+  return { requests, ms: performance.now() - startedAt, cpuMs: cpuMs(pid) - cpuBefore }
+}
+
+/** @param {Totals[]} turns */
+function summarise(turns) {
+  const sum = (/** @type {keyof Totals} */ key) => turns.reduce((total, turn) => total + turn[key], 0)
+  return { perSecond: (1000 * sum('requests')) / sum('ms'), microseconds: (1000 * sum('cpuMs')) / sum('requests') }
+}
+
+/**
+ * The servers take short turns, so that a change in the machine's speed meets them all. Two processes of the same code
+ * also differ, so each round has new ones, and a second server with no preload shows how much noise is left.
+ * @param {import('../index.js').Options} options
+ */
+async function measurePreload({ scope, quick }) {
+  const [rounds, warmUpTurns, turns] = quick ? [1, 2, 4] : [8, 3, 10]
+  const host = await startHost(scope, { settings: { scaling: 'off' } })
+  const script = path.join(host.dir, 'hello.js')
+  fs.writeFileSync(script, HELLO_WORLD)
+  const variants = [
+    { title: 'No preload', node_args: [] },
+    { title: 'Preload', node_args: ['-r', path.join(host.moduleDir, 'graceful.js')] },
+    { title: 'No preload, again', node_args: [] },
+  ].map((variant, index) => ({ ...variant, name: `hello-${index}`, measured: /** @type {Totals[]} */ ([]) }))
+
+  for (let round = 0; round < rounds; round++) {
+    const servers = []
+    for (const { name, node_args, measured } of variants) {
+      const port = await freePort()
+      // PM2's own agent would add its cost to every request, and make the preload's look smaller.
+      await host.startApps([{ name, script, node_args, exec_mode: 'cluster', pmx: false, env: { PORT: port } }])
+      await host.waitFor(`${name} to listen`, () => get(`http://127.0.0.1:${port}/`))
+      servers.push({ port, pid: (await host.workers(name))[0].pid, measured })
+    }
+    for (let turn = -warmUpTurns; turn < turns; turn++) {
+      for (const server of servers) {
+        const totals = await load(server)
+        if (turn >= 0) server.measured.push(totals)
+      }
+      servers.reverse()
+    }
+    await host.pm2(['delete', ...variants.map(({ name }) => name)])
+  }
+
+  const base = summarise(variants[0].measured)
+  const rows = variants.map(({ title, measured }) => {
+    const { perSecond, microseconds } = summarise(measured)
+    const change = 100 * (perSecond / base.perSecond - 1)
+    return [title, Math.round(perSecond), `${change > 0 ? '+' : ''}${change.toFixed(1)}%`, `${microseconds.toFixed(1)} µs`]
+  })
+  const title = `A hello-world server on ${CONNECTIONS} keep-alive connections, for ${(rounds * turns * TURN_MS) / 1000} s each`
+  printTable(title, ['', 'Requests a second', 'Change', 'CPU a request'], rows)
+}
+
+module.exports = { measurePreload }
