@@ -16,6 +16,8 @@ jobs:
     timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The upgrade tests build the last release.
       - uses: dtolnay/rust-toolchain@1.95.0
         with:
           components: clippy, rustfmt

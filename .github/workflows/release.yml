@@ -43,7 +43,9 @@ jobs:
         run: scripts/python-env.sh zigbuild ziglang cargo-zigbuild >> "$GITHUB_PATH"
       - name: Build for glibc 2.28
         if: endsWith(matrix.target, '-gnu')
-        run: scripts/build-glibc.sh
+        run: |
+          npm run build -- --output-dir artifacts
+          scripts/check-glibc.sh artifacts/*.node 2.28
       - name: Build
         if: ${{ !endsWith(matrix.target, '-gnu') }}
         run: npm run build -- --target ${{ matrix.target }} --output-dir artifacts ${{ matrix.options }}
