@@ -1,0 +1,175 @@
+'use strict'
+
+// Stores that restart or lose replies, and hosts that die. A lease lasts a minute, so these all wait side by side.
+
+const assert = require('node:assert/strict')
+const { describe, test } = require('node:test')
+const { freePort, get, staysTrue } = require('./rig')
+const { waitForNoProblem, waitForProblem } = require('./support/fleet.js')
+const { startRelay } = require('./support/relay.js')
+const {
+  DATABASES,
+  carrierOf,
+  cronAt,
+  stampOf,
+  startTaskHost,
+  startTaskHosts,
+  startTimeline,
+  waitForFleetRun,
+  waitForNewSlot,
+} = require('./support/stores.js')
+const { comingSlots, journalTask, slotsRun, waitForRecord } = require('./support/tasks.js')
+const { startReceiver } = require('./support/webhook.js')
+
+const LEASE_MS = 60_000
+
+/** A store that its hosts reach through a relay. */
+async function startRelayed(t, kind, options) {
+  const server = await DATABASES[kind](t, options)
+  const relay = await startRelay(t, server.port)
+  return { server, relay, url: relay.via(server.url) }
+}
+
+describe('a store that falters', { concurrency: 2 }, () => {
+  // Under this isolation level the loser of a race gets an error, where it would otherwise get no row.
+  const OPTIONS = { Postgres: { config: { default_transaction_isolation: 'serializable' } } }
+
+  for (const kind of Object.keys(DATABASES)) {
+    test(`${kind}: nothing doubles or overlaps through a restart, a crash and lost replies`, async (t) => {
+      const timeline = startTimeline(t)
+      const store = await startRelayed(t, kind, OPTIONS[kind])
+      const { server, relay } = store
+      const hosts = await startTaskHosts(t, 3, store, [timeline.task({ seconds: 3, catch_up_seconds: 5 })])
+      const pids = await Promise.all(hosts.map((host) => host.modulePid()))
+      await timeline.waitForMoreRuns(hosts[0], 1)
+
+      await server.restart()
+      await timeline.waitForMoreRuns(hosts[0], 1)
+
+      await server.crash()
+      await waitForProblem(hosts[0], /store|claim/)
+      await server.start()
+      await timeline.waitForMoreRuns(hosts[0], 1)
+
+      let requests = 0
+      relay.fateOf = (request) => (request.includes('tick') && ++requests % 5 === 0 ? 'cut' : 'pass')
+      await timeline.waitForMoreRuns(hosts[0], 3)
+      assert.ok(relay.lostReplies > 0)
+
+      const silences = ['hold', 'hold', 'hold']
+      relay.fateOf = (request) => (request.includes('tick') && silences.pop()) || 'pass'
+      await timeline.waitForMoreRuns(hosts[0], 2)
+
+      timeline.assertNoDoubleOrOverlap()
+      for (const host of hosts) await waitForNoProblem(host)
+      assert.deepEqual(await Promise.all(hosts.map((host) => host.modulePid())), pids)
+    })
+
+    test(`${kind}: a slot runs once though its claim's reply is lost, or the module dies waiting for it`, async (t) => {
+      const store = await startRelayed(t, kind)
+      const host = await startTaskHost(t, store, [journalTask('tick', 3)])
+      await waitForNewSlot(host, 'tick')
+
+      for (const fate of ['cut', 'hold']) {
+        const [slot] = comingSlots(3, 1)
+        const fates = [fate]
+        const isClaim = (request) => request.includes(`web/tick/${stampOf(slot)}`) && request.includes('claimed_at')
+        const lostBefore = store.relay.lostReplies
+        store.relay.fateOf = (request) => (isClaim(request) && fates.pop()) || 'pass'
+        await host.waitFor('the reply to be lost', () => store.relay.lostReplies > lostBefore, { intervalMs: 10 })
+        if (fate === 'hold') await host.killModule()
+
+        await waitForRecord(host, 'tick', (run) => run.slot === slot && run.outcome === 'succeeded')
+        await waitForNewSlot(host, 'tick')
+        assert.equal(slotsRun(host, 'tick').filter((other) => other === slot).length, 1)
+      }
+    })
+  }
+})
+
+describe('a lease', { concurrency: true }, () => {
+  async function startWatchedFleet(t, store, count) {
+    const receiver = await startReceiver(t)
+    const hosts = []
+    while (hosts.length < count) {
+      const settings = { webhook_url: receiver.url, http_port: await freePort() }
+      const host = await startTaskHost(t, store, [], { settings })
+      hosts.push(Object.assign(host, { metricsUrl: `http://127.0.0.1:${settings.http_port}/metrics` }))
+    }
+    const give = (task) => Promise.all(hosts.map((host) => host.startApps([carrierOf([task])])))
+    return { hosts, give, receiver, timeline: startTimeline(t) }
+  }
+
+  const isAlone = ({ receiver, timeline }) => timeline.begun().length === 1 && !receiver.events('task_lost').length
+
+  /** Kills the host of the first run, and checks what the others make of it. */
+  async function loseFirstRun({ hosts, receiver, timeline }) {
+    const { slot, holder, others } = await timeline.waitForHolder(hosts)
+    const running = await waitForFleetRun(others[0], (run) => run.slot === slot && run.outcome === 'running')
+    await holder.powerOff()
+    timeline.openGate()
+
+    // The minute counts from the last renewal, which was some time before the death.
+    await staysTrue('the lease stands', () => isAlone({ receiver, timeline }), LEASE_MS / 2)
+    const post = await others[0].waitFor('the webhook', () => receiver.events('task_lost')[0], { timeoutMs: 120_000 })
+    assert.deepEqual([post.details.task, post.details.slot], ['tick', slot])
+    for (const host of others) {
+      const lost = await waitForFleetRun(host, (run) => run.slot === slot && run.outcome === 'lost')
+      assert.equal(lost.host, running.host)
+    }
+    await staysTrue('only one host reports it', () => receiver.events('task_lost').length === 1, 10_000)
+
+    const pages = await Promise.all(others.map(({ metricsUrl }) => get(metricsUrl)))
+    const counts = pages.map(({ body }) => body.match(/task_runs_total\{.*outcome="lost"\} (\d+)/)[1])
+    assert.deepEqual(counts.sort(), ['0', '1'])
+    return { slot, others }
+  }
+
+  for (const [kind, startStore] of Object.entries(DATABASES)) {
+    test(`on ${kind} whose host died is lost after a minute, one host says so, and the task goes on`, async (t) => {
+      const fleet = await startWatchedFleet(t, await startStore(t), 3)
+      await fleet.give(fleet.timeline.task())
+      const { slot, others } = await loseFirstRun(fleet)
+
+      await fleet.timeline.waitForMoreRuns(others[0], 2)
+      fleet.timeline.assertNoDoubleOrOverlap({ except: slot })
+    })
+  }
+
+  test('of a nightly task is found lost without waiting for the next night', async (t) => {
+    const fleet = await startWatchedFleet(t, await DATABASES.Redis(t), 3)
+    await fleet.give(fleet.timeline.task({ cron: cronAt(Date.now() + 25_000) }))
+    await loseFirstRun(fleet)
+    assert.equal(fleet.timeline.begun().length, 1)
+  })
+
+  for (const [title, disturb] of Object.entries({
+    'a restart of its module': async ({ holder }) => {
+      await holder.killModule()
+      return async () => {}
+    },
+    'an outage of the store': async ({ store }) => {
+      await store.stop()
+      return () => store.start()
+    },
+  })) {
+    test(`whose run goes on outlasts a minute, and ${title}`, async (t) => {
+      const store = await DATABASES.Redis(t)
+      const { hosts, give, receiver, timeline } = await startWatchedFleet(t, store, 2)
+      await give(timeline.task())
+      const { slot, holder, others } = await timeline.waitForHolder(hosts)
+      await waitForFleetRun(others[0], (run) => run.slot === slot && run.outcome === 'running')
+
+      const mend = await disturb({ holder, store })
+      await staysTrue('the run is alone', () => isAlone({ receiver, timeline }), LEASE_MS + 5000)
+      await mend()
+      await staysTrue('the run is still alone', () => isAlone({ receiver, timeline }), 15_000)
+
+      timeline.openGate()
+      await timeline.waitForMoreRuns(others[0], 1)
+      await waitForRecord(holder, 'tick', (run) => run.slot === slot && run.outcome === 'succeeded')
+      timeline.assertNoDoubleOrOverlap()
+      assert.deepEqual(receiver.events('task_lost'), [])
+    })
+  }
+})
