@@ -7,6 +7,7 @@ const { createScope } = require('../__test__/rig')
 const { measureCost } = require('./live/cost.js')
 const { measureLifecycle } = require('./live/lifecycle.js')
 const { measurePreload } = require('./live/preload.js')
+const { measureQueue } = require('./live/queue.js')
 const { measureReaction } = require('./live/reaction.js')
 const { measureSoak } = require('./live/soak.js')
 const { compareRules, measureReplaySpeed, showTrade } = require('./traces/compare.js')
@@ -31,6 +32,7 @@ With no PART, all but the soak run. --quick shortens the live parts, to try them
   trade      what the settings trade between workers and unserved demand
   speed      how long a month of seconds takes to replay
   reaction   from idle to a second worker, beside pm2-autoscale
+  queue      a burst of jobs, scaled on the queue, beside fixed pools and scaling on CPU
   cost       CPU and memory at 8 and 80 workers, beside pm2-autoscale
   preload    requests a second on a hello-world server, with the preload and without
   lifecycle  delays around a spot notice, a drain and a launch hook
@@ -42,6 +44,7 @@ const PARTS = {
   trade: showTrade,
   speed: measureReplaySpeed,
   reaction: measureReaction,
+  queue: measureQueue,
   cost: measureCost,
   preload: measurePreload,
   lifecycle: measureLifecycle,
