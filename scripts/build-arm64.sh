@@ -1,6 +1,6 @@
 #!/bin/bash
 # scripts/build-arm64.sh [tools|build|pack|test]...
-# On x64 Debian or Ubuntu with micromamba: cross-builds the arm64 binary, packs it with the x64 one into artifacts/,
+# On x64 Debian: cross-builds the arm64 binary, packs it with the x64 one into artifacts/,
 # and runs the core tests on an arm64 Node under qemu. With no argument it takes all four steps.
 # PM2_LIFECYCLE_TARBALL names an x64 tarball that is already packed, and TESTS the test files to run.
 set -euo pipefail
@@ -16,44 +16,37 @@ has_std() {
   [ -d "$(rustc --print target-libdir --target $target)" ]
 }
 
-# conda_env NAME ARGUMENT...
-conda_env() {
-  local prefix=$cache/$1
-  shift
-  [ ! -e "$prefix/complete" ] || return 0
-  rm -rf "$prefix"
-  micromamba create --quiet --yes --prefix "$prefix" --channel conda-forge "$@"
-  touch "$prefix/complete"
+# unpack_debian DIRECTORY SUITE ARCHITECTURE PACKAGE: the package and all that it needs. Nothing is installed.
+unpack_debian() {
+  local directory=$1 apt=$1/apt
+  [ ! -e "$directory/complete" ] || return 0
+  mkdir -p "$apt/lists/partial" "$apt/archives/partial" "$apt/none"
+  touch "$apt/status"
+  echo "deb [arch=$3 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] http://deb.debian.org/debian $2 main" \
+    >"$apt/sources.list"
+  local options=(--quiet=2 -o "APT::Architecture=$3" -o "APT::Architectures=$3" -o Debug::NoLocking=1
+    -o "APT::Sandbox::User=$(id -un)" -o "Dir::Cache=$apt" -o "Dir::State::lists=$apt/lists"
+    -o "Dir::State::status=$apt/status" -o "Dir::Etc::sourcelist=$apt/sources.list" -o "Dir::Etc::sourceparts=$apt/none")
+  apt-get "${options[@]}" update
+  apt-get "${options[@]}" install --download-only --no-install-recommends "$4"
+  for package in "$apt"/archives/*.deb; do dpkg-deb --extract "$package" "$directory"; done
+  rm -rf "$apt"
+  touch "$directory/complete"
 }
 
 tools() {
-  mkdir -p "$cache"
   scripts/fetch-zig.sh >/dev/null
+  unpack_debian "$cache/qemu" trixie amd64 qemu-user-static
+  unpack_debian "$cache/node" trixie arm64 nodejs
 
   # conda-forge lacks the arm64 standard library of some Rust versions, but has the source.
-  local rust
-  rust=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-  has_std || conda_env rust "rust=$rust" "rust-src=$rust"
-
-  # Unpacked, because installing the package would register its emulators for the whole machine.
-  if [ ! -x "$cache/qemu-aarch64-static" ]; then
-    local download
-    download=$(mktemp -d)
-    chmod 777 "$download" # apt downloads as a user of its own.
-    (cd "$download" && apt-get --quiet=2 download qemu-user-static && dpkg-deb --extract ./*.deb .)
-    cp "$download/usr/bin/qemu-aarch64-static" "$cache/"
-    rm -rf "$download"
+  if ! has_std && [ ! -e "$cache/rust/complete" ]; then
+    local rust
+    rust=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+    rm -rf "$cache/rust"
+    micromamba create --quiet --yes --prefix "$cache/rust" --channel conda-forge "rust=$rust" "rust-src=$rust"
+    touch "$cache/rust/complete"
   fi
-
-  # Node is pointed at the oldest glibc that we build for, so the tests also show that the binary loads there.
-  conda_env patchelf patchelf
-  CONDA_OVERRIDE_GLIBC=$glibc conda_env node --platform linux-aarch64 nodejs=20 sysroot_linux-aarch64=$glibc
-  local libraries=$cache/node/aarch64-conda-linux-gnu/sysroot/lib64 node=$cache/node/bin/node
-  # A new file, since micromamba may have linked this one to its own cache.
-  "$cache/patchelf/bin/patchelf" --set-interpreter "$libraries/ld-$glibc.so" \
-    --force-rpath --set-rpath "$cache/node/lib:$libraries" --output "$node.patched" "$node"
-  chmod +x "$node.patched"
-  mv "$node.patched" "$node"
 }
 
 build() (
@@ -94,8 +87,10 @@ core_tests() {
   local files
   read -rd '' -a files <<<"${TESTS:-$(grep -L "'previous'\|releasedTarball" __test__/*.test.js)}" || true
   scripts/install-servers.sh
-  PM2_LIFECYCLE_TARBALL=$tarball scripts/with-qemu.sh "$cache/qemu-aarch64-static" \
-    "$cache/node/bin/node" scripts/e2e.js --core "${files[@]}"
+  # Node takes seconds to start under qemu.
+  export E2E_JOBS=${E2E_JOBS:-1} E2E_PATIENCE=${E2E_PATIENCE:-5}
+  PM2_LIFECYCLE_TARBALL=$tarball scripts/with-qemu.sh "$cache/qemu/usr/bin/qemu-aarch64-static" "$cache/node" \
+    "$cache/node/usr/bin/node" scripts/e2e.js --core "${files[@]}"
 }
 
 [ $# -gt 0 ] || set -- tools build pack test

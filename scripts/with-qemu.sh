@@ -1,7 +1,7 @@
 #!/bin/bash
-# scripts/with-qemu.sh QEMU COMMAND...
-# Runs a command so that it, and all that it starts, can execute arm64 programs. The emulator is registered in a
-# user namespace of its own, so the machine is not changed. Needs root, and Linux 6.7 or later.
+# scripts/with-qemu.sh QEMU ROOT COMMAND...
+# Runs a command so that it, and all that it starts, can execute arm64 programs, whose libraries are in ROOT/usr.
+# It does so in namespaces of its own, so the machine is not changed. Needs root, and Linux 6.7 or later.
 set -euo pipefail
 
 if [ "$1" = --inside ]; then
@@ -10,7 +10,9 @@ if [ "$1" = --inside ]; then
   magic='\x7fELF\x02\x01\x01\x00\x00\x00\x00\x00\x00\x00\x00\x00\x02\x00\xb7\x00'
   mask='\xff\xff\xff\xff\xff\xff\xff\x00\xff\xff\xff\xff\xff\xff\xff\xff\xfe\xff\xff\xff'
   printf '%s' ":arm64:M::$magic:$mask:$2:FP" >/proc/sys/fs/binfmt_misc/register
-  exec "${@:3}"
+  # The machine's own files stay on top.
+  mount -t overlay overlay -o "lowerdir=/usr:$3/usr" /usr
+  exec "${@:4}"
 fi
 
 [ "$(id -u)" = 0 ] || { echo "$0 needs root." >&2 && exit 2; }

@@ -6,6 +6,9 @@ const POLL_MS = 100
 /** For a check that lists PM2's processes, which costs the daemon and the test about 5 ms of CPU. */
 const LIST_POLL_MS = 250
 
+/** Multiplies every timeout, for an emulated processor. */
+const PATIENCE = Number(process.env.E2E_PATIENCE || 1)
+
 /** @typedef {{ timeoutMs?: number, intervalMs?: number, explain?: () => string }} WaitOptions */
 
 /**
@@ -17,7 +20,7 @@ const LIST_POLL_MS = 250
  * @returns {Promise<NonNullable<Exclude<T, false>>>}
  */
 async function waitFor(what, check, { timeoutMs = 60_000, intervalMs = POLL_MS, explain } = {}) {
-  const deadline = Date.now() + timeoutMs
+  const deadline = Date.now() + timeoutMs * PATIENCE
   for (;;) {
     let lastError = ''
     try {
