@@ -15,7 +15,7 @@ Parameters:
     Description: A target group of instances on port 3000.
   TarballBucket:
     Type: String
-    Description: The S3 bucket that holds the output of `npm pack`, built for Linux x64.
+    Description: The S3 bucket that holds the output of `npm pack`, with a binary for the instance type's processor.
   TarballName:
     Type: String
     Default: pm2-lifecycle-rs-0.1.0.tgz
@@ -60,6 +60,11 @@ Resources:
                   - autoscaling:DescribeAutoScalingGroups
                   - autoscaling:DescribeLifecycleHooks
                   - elasticloadbalancing:DescribeTargetGroupAttributes
+                  # RegisterTargets makes these four calls in its caller's name.
+                  - ec2:DescribeInstances
+                  - ec2:DescribeInternetGateways
+                  - ec2:DescribeSubnets
+                  - ec2:DescribeVpcs
                 Resource: '*'
               - Sid: ResolveHooks
                 Effect: Allow
@@ -116,6 +121,16 @@ Resources:
             npm install --global --prefix /usr/local pm2@7 /opt/${TarballName}
 
             useradd --create-home app
+
+            # The unit starts first. A daemon that the commands below started would run outside it,
+            # and a shutdown would then end the apps with no drain.
+            pm2 startup systemd -u app --hp /home/app
+            mkdir -p /etc/systemd/system/pm2-app.service.d
+            cp /usr/local/lib/node_modules/pm2-lifecycle-rs/examples/systemd/drain-before-stop.conf \
+              /etc/systemd/system/pm2-app.service.d/
+            systemctl daemon-reload
+            systemctl start pm2-app
+
             runuser --login app --command '
               set -e
               pm2 set pm2-lifecycle-rs:required_apps web
@@ -124,8 +139,6 @@ Resources:
               pm2 start /usr/local/lib/node_modules/pm2-lifecycle-rs/examples/graceful.config.js
               pm2 save
             '
-            # Brings PM2, the module and the app back after a reboot.
-            pm2 startup systemd -u app --hp /home/app
 
   Group:
     Type: AWS::AutoScaling::AutoScalingGroup
