@@ -123,7 +123,8 @@ describe('a database as the claim store', { concurrency: 3 }, () => {
       await assertHeld(host, /password|auth/i)
       await assertSecret()
 
-      await host.set({ claim_store: store.url.replace(encodeURIComponent(PASSWORD), `1/${MARK}#${MARK}`) })
+      // With bare signs in the password, the login parses as a host and a port, and the rest as a path.
+      await host.set({ claim_store: store.url.replace(/\/\/.*@/, `//127.0.0.1:9/${MARK}#${MARK}@`) })
       await waitForProblem(host, /claim_store/)
       await assertSecret()
     })
