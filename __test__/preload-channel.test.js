@@ -12,7 +12,7 @@ const path = require('node:path')
 const { text } = require('node:stream/consumers')
 const { describe, it } = require('node:test')
 const { freePort, get, isAlive, sleep, startLoad } = require('./rig')
-const { GRACEFUL, addHeldWorker, preloadedApp, startFakeModule, startPm2 } = require('./support/preload.js')
+const { AS_ON_OLD_NODE, GRACEFUL, addHeldWorker, preloadedApp, startFakeModule, startPm2 } = require('./support/preload.js')
 const { createCertificate, http2Client, httpsClient } = require('./support/secure-clients.js')
 
 async function startWorker(t, behaviour, options) {
@@ -186,6 +186,11 @@ describe('the channel', { concurrency: 3 }, () => {
       await sleep(1500)
       await (await startFakeModule(t, host)).waitForWorker(0)
       assert.ok(isAlive(pid))
+    })
+
+    it('go to the socket file on a Node that has no abstract sockets', async (t) => {
+      const { worker } = await startWorker(t, {}, { node_args: AS_ON_OLD_NODE })
+      assert.match(worker.address, /workers\.sock$/)
     })
 
     it('keep no process alive', async (t) => {

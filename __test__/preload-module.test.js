@@ -14,7 +14,7 @@ const WebSocket = require('ws')
 const { freePort, get, releasedTarball, run, startHost, startLoad, staysTrue } = require('./rig')
 const { startNginx } = require('./rig/servers.js')
 const { startAwsHost } = require('./support/aws-host.js')
-const { deploy, preloadedApp } = require('./support/preload.js')
+const { AS_ON_OLD_NODE, deploy, preloadedApp } = require('./support/preload.js')
 const { startScalingHost } = require('./support/scaling.js')
 
 const waitForPreload = (host) => host.waitForStatus('the preload', ({ apps }) => apps.find(({ name }) => name === 'web')?.preloaded)
@@ -180,6 +180,11 @@ describe('with the module', { concurrency: 2 }, () => {
       await host.trigger('drain')
       assert.equal((await answer).status, 200)
       assert.equal((await host.waitForPhase('drained')).drain.apps[0].forced, null)
+    })
+
+    it('a worker on a Node that has no abstract sockets reaches the module', async (t) => {
+      const apps = [preloadedApp('worker.js', { port: await freePort() }, { node_args: AS_ON_OLD_NODE })]
+      await waitForPreload(await startHost(t, { apps }))
     })
 
     it('a preload loaded through `current` outlives an upgrade of the module, and reports to the new one', async (t) => {

@@ -70,15 +70,24 @@ class Channel {
   }
 }
 
-/** On Linux the socket is abstract, so that an app of another user needs no way into PM2's home. */
-function moduleAddress() {
-  try {
-    // Containers can share a network, and with it these names, while their daemons have the same pid.
-    const pidNamespace = fs.statSync('/proc/self/ns/pid').ino
-    return `\0${`pm2-lifecycle-rs.${process.ppid}.${pidNamespace}.`.padEnd(ABSTRACT_NAME_LENGTH, '-')}`
-  } catch {
-    return path.join(option('PM2_HOME') || path.join(os.homedir(), '.pm2'), 'pm2-lifecycle-rs/workers.sock')
-  }
+/** Given an abstract name, Node 18 cannot connect and Node 20.5 spins for ever. */
+function hasAbstractSockets() {
+  const [major, minor] = process.versions.node.split('.').map(Number)
+  return process.platform === 'linux' && (major >= 22 || (major === 20 && minor >= 8))
 }
 
-module.exports = { Channel }
+/** An abstract socket where there is one, so that an app of another user needs no way into PM2's home. */
+function moduleAddress() {
+  try {
+    if (hasAbstractSockets()) {
+      // Containers can share a network, and with it these names, while their daemons have the same pid.
+      const pidNamespace = fs.statSync('/proc/self/ns/pid').ino
+      return `\0${`pm2-lifecycle-rs.${process.ppid}.${pidNamespace}.`.padEnd(ABSTRACT_NAME_LENGTH, '-')}`
+    }
+  } catch {
+    // There is no /proc.
+  }
+  return path.join(option('PM2_HOME') || path.join(os.homedir(), '.pm2'), 'pm2-lifecycle-rs/workers.sock')
+}
+
+module.exports = { Channel, hasAbstractSockets }

@@ -7,10 +7,14 @@ const fs = require('node:fs')
 const net = require('node:net')
 const path = require('node:path')
 const readline = require('node:readline')
+const { hasAbstractSockets } = require('../../graceful/channel.js')
 const { fixtureApp, startHost } = require('../rig')
 const { callDaemon } = require('../rig/sockets.js')
 
 const GRACEFUL = require.resolve('../../graceful.js')
+
+/** `node_args` that make the preload take Node for one without abstract sockets. */
+const AS_ON_OLD_NODE = ['-r', require.resolve('../apps/old-node.js'), '-r', GRACEFUL]
 
 const startPm2 = (t, options) => startHost(t, { install: 'none', ...options })
 
@@ -48,12 +52,13 @@ function deploy(host, number, ecosystem = '') {
 /** Listens where the module of this host would. `workers` gains an entry for each connection. */
 async function startFakeModule(t, host) {
   const workers = []
-  const server = net.createServer((socket) => {
+  function accept(socket) {
     const messages = []
     readline.createInterface(socket).on('line', (line) => messages.push(JSON.parse(line))).on('error', () => {})
     let probes = 0
     const worker = {
       socket,
+      address: socket.server.address(),
       beats: () => messages.filter(({ type }) => type === 'beat'),
       send: (message) => socket.write(`${JSON.stringify(message)}\n`),
       /** Waits until the latest beat has these values. */
@@ -73,12 +78,15 @@ async function startFakeModule(t, host) {
       },
     }
     workers.push(worker)
-  })
+  }
   const name = `pm2-lifecycle-rs.${host.daemonPid()}.${fs.statSync('/proc/self/ns/pid').ino}.`
-  await once(server.listen(`\0${name.padEnd(107, '-')}`), 'listening')
+  const addresses = [path.join(host.stateDir, 'workers.sock'), ...(hasAbstractSockets() ? [`\0${name.padEnd(107, '-')}`] : [])]
+  fs.mkdirSync(host.stateDir, { recursive: true })
+  const servers = addresses.map((address) => net.createServer(accept).listen(address))
+  await Promise.all(servers.map((server) => once(server, 'listening')))
 
   function close() {
-    server.close()
+    for (const server of servers) server.close()
     for (const { socket } of workers) socket.destroy()
   }
   t.after(close)
@@ -86,4 +94,4 @@ async function startFakeModule(t, host) {
   return { workers, waitForWorker, close }
 }
 
-module.exports = { GRACEFUL, addHeldWorker, deploy, preloadedApp, startFakeModule, startPm2, stopFirstWorker }
+module.exports = { AS_ON_OLD_NODE, GRACEFUL, addHeldWorker, deploy, preloadedApp, startFakeModule, startPm2, stopFirstWorker }
