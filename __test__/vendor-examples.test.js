@@ -87,7 +87,7 @@ describe('the AWS examples', { concurrency: 3, skip }, () => {
     const { Statement } = await printedPolicy(host, '--cloud', 'aws')
 
     const printed = Statement.flatMap(({ Action }) => Action).filter((action) => !action.startsWith('kms:'))
-    const granted = TEMPLATE.match(/\b[a-z0-9]+:[A-Z]\w+/g).filter((action) => action !== 'sts:AssumeRole')
+    const granted = TEMPLATE.match(/\b[a-z0-9]+:[A-Z][a-z]\w+/g).filter((action) => action !== 'sts:AssumeRole')
     assert.deepEqual(new Set(granted), new Set(printed))
   })
 

@@ -23,7 +23,9 @@ function oddReply(fault, call) {
   if (fault !== 'html' && fault !== 'huge') return undefined
   call.error = fault
   if (fault === 'html') return METADATA_FAULTS.html
-  return { status: 200, body: Readable.from(hugeBody(call), { objectMode: false }) }
+  // S3's clients refuse an object without these before they read any of it.
+  const headers = { 'content-length': HUGE_MEBIBYTES * 2 ** 20, etag: '"0"', 'last-modified': new Date().toUTCString() }
+  return { status: 200, headers, body: Readable.from(hugeBody(call), { objectMode: false }) }
 }
 
 module.exports = { oddReply }
