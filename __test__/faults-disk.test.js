@@ -8,22 +8,27 @@ const path = require('node:path')
 const { describe, test } = require('node:test')
 const { NEEDS_ROOT, fixtureApp, startHost, staysTrue } = require('./rig')
 const { recordingCommand } = require('./support/aws-host.js')
-const { livePids, succeed } = require('./support/site.js')
+const { livePids, site, succeed } = require('./support/site.js')
 const { appWithTasks, journalTask, recordedRuns, slotsRun } = require('./support/tasks.js')
 
 const REFILL_MS = 50
 
-/** A host whose PM2 home is a small disk of its own. The apps' events and journals are kept elsewhere. */
-async function startOnSmallDisk(t, { apps, settings }) {
+/** A host whose PM2 home is a small disk of its own. PM2's logs and the apps' own records are kept elsewhere. */
+async function startOnSmallDisk(t, { apps, settings } = {}) {
   const host = await startHost(t, { start: false, settings: { scaling: 'off', warmup_seconds: 1, ...settings } })
   const aside = `${host.pm2Home}.aside`
   fs.renameSync(host.pm2Home, aside)
   fs.mkdirSync(host.pm2Home)
   host.mount(['-t', 'tmpfs', '-o', 'size=32m', 'tmpfs'], host.pm2Home)
   fs.cpSync(aside, host.pm2Home, { recursive: true, verbatimSymlinks: true })
+  // The daemon itself dies when it cannot write a log.
+  fs.mkdirSync(path.join(aside, 'logs'))
+  for (const name of ['logs', 'pm2.log']) fs.symlinkSync(path.join(aside, name), path.join(host.pm2Home, name))
   await host.start()
-  await host.startApps(apps)
-  await host.waitForStatus('readiness', ({ ready }) => ready)
+  if (apps) {
+    await host.startApps(apps)
+    await host.waitForStatus('readiness', ({ ready }) => ready)
+  }
   return host
 }
 
@@ -51,11 +56,6 @@ function fillDisk(t, host) {
   }
 }
 
-/** A full disk can keep PM2 from starting the module again, so this frees what PM2 needs for that: a pid file. */
-async function restartModule(host) {
-  await host.killModule()
-}
-
 describe('on a full disk', { ...NEEDS_ROOT, concurrency: 3 }, () => {
   test('a restarted module neither forgets a drain nor repeats it', async (t) => {
     const settings = { before_drain_command: recordingCommand('before') }
@@ -63,7 +63,7 @@ describe('on a full disk', { ...NEEDS_ROOT, concurrency: 3 }, () => {
     const empty = fillDisk(t, host)
     const report = await host.json('drain')
 
-    await restartModule(host)
+    await host.killModule()
 
     const { phase, drain } = await host.status()
     assert.deepEqual([phase, drain?.started_at], ['drained', report.started_at])
@@ -85,23 +85,25 @@ describe('on a full disk', { ...NEEDS_ROOT, concurrency: 3 }, () => {
     const failed = async () => (await recordedRuns(host, 'tick')).filter(({ outcome }) => outcome === 'failed')
     const failedBefore = await failed()
 
-    await restartModule(host)
+    await host.killModule()
 
     await moreRuns(3)
     const slots = slotsRun(host, 'tick')
     assert.deepEqual({ slots, failed: [...failedBefore, ...(await failed())] }, { slots: [...new Set(slots)], failed: [] })
   })
 
-  test('resume succeeds only if the workers are back', async (t) => {
-    const host = await startOnSmallDisk(t, { apps: [fixtureApp({}, { instances: 2 })] })
+  test('resume fails when the workers cannot start', async (t) => {
+    const host = await startOnSmallDisk(t)
+    const options = { instances: 2, max_restarts: 3, min_uptime: 60_000 }
+    await host.startApps([site(host, { release: { needsDisk: true } }, options)])
+    await host.waitForEvents('start', 2)
     await succeed(host, 'drain')
     fillDisk(t, host)
 
     const { code, stdout, stderr } = await host.cli(['resume'], { timeoutMs: 150_000 })
 
-    const online = (await host.workers('web')).filter(({ status }) => status === 'online').length
-    t.diagnostic(`resume ended with ${code} and ${online} of 2 workers online`)
-    assert.equal(code, online === 2 ? 0 : 1, stdout + stderr)
+    assert.equal(host.events('start').length, 2, 'no worker has run again')
+    assert.equal(code, 1, stdout + stderr)
   })
 })
 

@@ -10,7 +10,7 @@ const { fixtureApp, freePort, isAlive, sleep, staysTrue } = require('./rig')
 const { CONCURRENTLY, completed, startAwsHost, waitForStep } = require('./support/aws-host.js')
 const { TROUBLED_DAEMON, troubleDaemon } = require('./support/daemon.js')
 const { waitForCompletion } = require('./support/fleet.js')
-const { deploy, isReloading, livePids, order, site, succeed } = require('./support/site.js')
+const { deploy, livePids, order, site, succeed } = require('./support/site.js')
 const { WAIT_AT_GATE, appWithTasks, journalTask, openGate, sleepUntil, slotsRun } = require('./support/tasks.js')
 
 const slowToStop = (env) => fixtureApp({ stopMs: 5000 }, { kill_timeout: 10_000, env })
@@ -80,7 +80,7 @@ describe('a worker', CONCURRENTLY, () => {
     await host.waitForStatus('readiness', ({ ready }) => ready)
     deploy(host, 'web', { ...release, version: 2, bootMs: 3000 })
     const reload = host.spawn(process.execPath, [host.pm2Bin, 'reload', 'web'])
-    await host.waitFor('the reload', () => isReloading(host))
+    await host.waitForEvents('start', 4)
 
     cloud.scaleIn(instance)
 
@@ -98,7 +98,6 @@ describe('a worker', CONCURRENTLY, () => {
     const workers = await host.waitForWorkers('web', 3)
     assert.deepEqual(workers.map(({ instance: number }) => number), [0, 1, 2])
     await staysTrue('no other worker runs', () => livePids(host).length <= 3, 2000)
-    assert.equal(await isReloading(host), false)
   })
 
   test('that has crashed does not get the next owner of its pid killed', async (t) => {

@@ -31,8 +31,9 @@ test('200 tasks that are due together share their process lists, and a spot noti
   await host.waitFor('every task', () => fs.statSync(path.join(host.dir, 'runs')).size >= 2 * TASKS_PER_APP)
   const lateSeconds = (Date.now() - Date.parse(slots[0])) / 1000
   const [lists, grownMb] = [listsServed(host) - before.lists, peakMb(host.daemonPid()) - before.mb]
-  t.diagnostic(`the last task ran ${lateSeconds} s late; ${lists} lists; the daemon grew by ${grownMb.toFixed(0)} MB`)
-  assert.ok(lists < 30 && grownMb < 80 && lateSeconds < SECONDS_BETWEEN_SLOTS)
+  const figures = `the last task ran ${lateSeconds} s late; ${lists} lists; the daemon grew by ${grownMb.toFixed(0)} MB`
+  t.diagnostic(figures)
+  assert.ok(lists < 30 && grownMb < 80 && lateSeconds < SECONDS_BETWEEN_SLOTS, figures)
 
   await sleepUntil(slots[1], 100)
   const postedAt = Date.now()

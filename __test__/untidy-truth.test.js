@@ -11,6 +11,7 @@ const { startScalingHost } = require('./support/scaling.js')
 const { assertLeftAlone, findings, livePids, site, succeed, waitForApp } = require('./support/site.js')
 
 const MODULE = 'pm2-lifecycle-rs'
+const BOOT_UNIT = { 'etc/systemd/system/pm2-web.service': '[Service]\nExecStart=/usr/bin/pm2 resurrect\n' }
 const FORK = { exec_mode: 'fork', pmx: false }
 
 describe('by hand', { concurrency: 3 }, () => {
@@ -67,7 +68,7 @@ describe('by hand', { concurrency: 3 }, () => {
 
 describe('what is said', { concurrency: 3 }, () => {
   test('about a mixed host', async (t) => {
-    const host = await startHost(t, { settings: { max_workers: 4, warmup_seconds: 1 } })
+    const host = await startHost(t, { settings: { max_workers: 4, warmup_seconds: 1 }, hostRoot: BOOT_UNIT })
     await host.startApps([
       site(host, { name: 'broken', release: { fault: 'crashes' } }, { ...FORK, max_restarts: 2, min_uptime: 60_000 }),
       site(host, { name: 'consumer' }, FORK),
@@ -106,6 +107,8 @@ describe('what is said', { concurrency: 3 }, () => {
     })
 
     await t.test("an app's name cannot put control characters in the output", async () => {
+      // So that doctor also names it as missing from the saved list.
+      await host.pm2(['save'])
       const name = 'bell\u0007\u001b[2J'
       await host.startApps([site(host, { name, folder: 'bell' }, { kill_timeout: undefined })])
       await host.waitForStatus('the app', ({ apps }) => apps.some((app) => app.name.startsWith('bell')))

@@ -9,16 +9,7 @@ const { describe, test } = require('node:test')
 const { fixtureApp, freePort, startHost, staysTrue } = require('./rig')
 const { TROUBLED_DAEMON, troubleDaemon } = require('./support/daemon.js')
 const { LONGER_THAN_A_DECISION_MS, startScalingHost } = require('./support/scaling.js')
-const {
-  assertLeftAlone,
-  deploy,
-  findings,
-  isReloading,
-  livePids,
-  site,
-  succeed,
-  waitForApp,
-} = require('./support/site.js')
+const { assertLeftAlone, deploy, findings, livePids, site, succeed, waitForApp } = require('./support/site.js')
 
 /** The values of PORT that PM2 has given to the app's workers. */
 async function portsOf(host, app) {
@@ -88,7 +79,8 @@ describe('workers', { concurrency: 3 }, () => {
     await host.waitForEvents('listening', 2)
     deploy(host, 'web', { fault: 'never_listens' })
     host.spawn(process.execPath, [host.pm2Bin, 'reload', 'web'])
-    await host.waitFor('an old entry', () => isReloading(host))
+    // PM2 lists only the new workers from here on.
+    await host.waitForEvents('start', 4)
 
     const isTwo = async () => String((await host.status()).apps.map(({ workers }) => workers)) === '2'
     await staysTrue('one app of two workers is shown', isTwo, 4000)

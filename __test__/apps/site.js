@@ -73,6 +73,7 @@ if (stopMs !== undefined) {
   })
 }
 
+if (release.needsDisk) fs.writeFileSync(path.join(process.env.PM2_HOME, `cache-${process.pid}`), Buffer.alloc(2 ** 20))
 setInterval(() => {}, 60_000)
 record('start')
 console.log(`release ${version} starts`)

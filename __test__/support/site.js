@@ -6,6 +6,7 @@ const assert = require('node:assert/strict')
 const fs = require('node:fs')
 const path = require('node:path')
 const { fixtureApp, get, isAlive, staysTrue } = require('../rig')
+const { replaceFile } = require('./scaling.js')
 
 const PRELOAD = ['-r', require.resolve('../../graceful.js')]
 
@@ -15,16 +16,18 @@ const PRELOAD = ['-r', require.resolve('../../graceful.js')]
  * - `version`, which every answer carries;
  * - `bootMs` before it listens, and `blockMs` in which its start holds the event loop;
  * - `stopMs` that its own signal handler takes, holding the event loop if it `blocksOnStop`;
+ * - `needsDisk`, to write a file into PM2's home as it starts;
  * - a `fault`: `crashes`, `answers_500`, `never_listens` or `hangs`; or one that spares `/health`:
  *   `crashes_with_traffic`, `fails_with_traffic` or `hangs_with_traffic`.
  */
-function deploy(host, folder, release = {}, file = 'server.js') {
+function deploy(host, folder, release = {}) {
   const directory = path.join(host.dir, folder)
   fs.mkdirSync(directory, { recursive: true })
-  fs.copyFileSync(require.resolve('../apps/site.js'), path.join(directory, file))
-  fs.copyFileSync(require.resolve('../apps/fixture.js'), path.join(directory, 'fixture.js'))
-  fs.writeFileSync(path.join(directory, 'release.json'), JSON.stringify({ version: 1, ...release }))
-  return path.join(directory, file)
+  // A worker may be starting from this folder.
+  replaceFile(path.join(directory, 'server.js'), fs.readFileSync(require.resolve('../apps/site.js')))
+  replaceFile(path.join(directory, 'fixture.js'), fs.readFileSync(require.resolve('../apps/fixture.js')))
+  replaceFile(path.join(directory, 'release.json'), JSON.stringify({ version: 1, ...release }))
+  return path.join(directory, 'server.js')
 }
 
 /** Deploys a release to the folder `name`, and returns its ecosystem entry. `lifecycle` is its `pm2_lifecycle`. */
@@ -78,9 +81,6 @@ const livePids = (host, app) =>
     .map(({ pid }) => pid)
     .filter(isAlive)
 
-/** Whether PM2 lists a worker that a reload has set aside. */
-const isReloading = async (host) => (await host.list()).some(({ pm_id: id }) => String(id).startsWith('_old_'))
-
 /** Fails if a process of these apps starts or ends within the time. */
 async function assertLeftAlone(host, apps, durationMs) {
   const observe = () => apps.map((app) => [app, host.events('start', app).length, livePids(host, app)])
@@ -124,7 +124,6 @@ module.exports = {
   deploy,
   findings,
   history,
-  isReloading,
   livePids,
   metric,
   openToAll,
