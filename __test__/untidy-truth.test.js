@@ -109,13 +109,16 @@ describe('what is said', { concurrency: 3 }, () => {
     await t.test("an app's name cannot put control characters in the output", async () => {
       // So that doctor also names it as missing from the saved list.
       await host.pm2(['save'])
-      const name = 'bell\u0007\u001b[2J'
+      const name = 'bell\u0007\r\u001b[2J'
       await host.startApps([site(host, { name, folder: 'bell' }, { kill_timeout: undefined })])
       await host.waitForStatus('the app', ({ apps }) => apps.some((app) => app.name.startsWith('bell')))
       for (const command of ['doctor', 'status']) {
         const { stdout } = await host.cli([command])
         assert.match(stdout, /bell/)
         assert.doesNotMatch(stdout, /[^\P{Cc}\n\t]/u)
+        // A pipe loses escape sequences with the colours. A terminal gets both.
+        const coloured = await host.cli([command], { env: { CLICOLOR_FORCE: '1' } })
+        assert.ok(!coloured.stdout.includes('\u001b[2J'))
       }
     })
   })
