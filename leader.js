@@ -49,7 +49,7 @@ async function runOnLeader(name, fn, options = {}) {
     exitCode = 0
     return { ran: true, slot, value }
   } finally {
-    recordResult(grant.result_file, exitCode)
+    await recordResult(grant.result_file, exitCode)
   }
 }
 
@@ -77,19 +77,22 @@ function formatInstant(milliseconds) {
 }
 
 /**
- * The result goes to a file, not the socket, so that it is kept even while the module restarts.
+ * A file keeps the result even while the module restarts, and the socket works on a full disk.
  * @param {string} resultFile
  * @param {number} exitCode
  */
-function recordResult(resultFile, exitCode) {
+async function recordResult(resultFile, exitCode) {
   const result = { version: 1, exit_code: exitCode, ended_at: new Date().toISOString() }
   const partialFile = `${resultFile}.partial`
   try {
     fs.writeFileSync(partialFile, JSON.stringify(result), { mode: 0o600 })
     fs.renameSync(partialFile, resultFile)
   } catch (error) {
+    const request = { command: 'end_run', result_file: resultFile, ending: result }
     // The work is done, so its outcome must reach the caller whatever happened to the record.
-    process.emitWarning(`pm2-lifecycle-rs could not record the end of a run: ${String(error)}`)
+    await callAgent(request, LEADER_TIMEOUT_MS).catch(() => {
+      process.emitWarning(`pm2-lifecycle-rs could not record the end of a run: ${String(error)}`)
+    })
   }
 }
 

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
-use std::time::Duration;
 
 use crate::home::MODULE_NAME;
-use crate::lifecycle::Needs;
-use crate::pm2::{App, WorkerState};
+use crate::pm2::{App, Worker, WorkerState};
 use crate::scaling::Reason;
-use crate::settings::{AppSettings, Ceiling, DrainMode, ScalingMode, Settings};
+use crate::settings::{AppSettings, Ceiling, DrainMode, ScalingMode, Settings, Task};
+use crate::time::Moment;
 
+#[derive(Clone)]
 pub struct Managed {
     pub app: App,
     pub settings: Rc<AppSettings>,
@@ -20,71 +20,108 @@ pub struct Managed {
 pub struct Apps {
     pub all: Vec<Managed>,
     pub other_scaler: Option<String>,
+    /// The list shows everything that had happened by then.
+    pub asked_at: Moment,
 }
 
 impl Apps {
     /// Settings that have not changed since `previous` are not parsed again.
-    pub fn new(listed: Vec<App>, settings: &Settings, previous: &Apps) -> Self {
+    pub fn new(listed: Vec<App>, settings: &Settings, previous: &Apps, asked_at: Moment) -> Self {
         let scales = |app: &App| {
-            app.name != MODULE_NAME
-                && ["autoscal", "smartscal"]
-                    .iter()
-                    .any(|word| app.name.replace('-', "").contains(word))
+            let name = app.name().replace('-', "");
+            app.name() != MODULE_NAME && ["autoscal", "smartscal"].iter().any(|word| name.contains(word))
         };
         let other_scaler = listed
             .iter()
-            .find(|app| app.is_module && scales(app) && app.has(WorkerState::Online));
-        let other_scaler = other_scaler.map(|module| module.name.clone());
+            .find(|app| app.is_module && scales(app) && app.has(WorkerState::Online))
+            .map(|module| module.name().to_owned());
+
         let manage = |app: App| {
-            let unchanged = previous.named(&app.name).filter(|known| {
+            let unchanged = previous.get(&app.id).filter(|known| {
                 known.app.autoscale_block == app.autoscale_block
                     && known.app.lifecycle_block == app.lifecycle_block
             });
-            let parse = || {
-                AppSettings::parse(
-                    &app.name,
-                    &app.autoscale_block,
-                    &app.lifecycle_block,
-                    settings,
-                )
-                .into()
-            };
+            let parse = || AppSettings::parse(&app.id, &app.autoscale_block, &app.lifecycle_block, settings).into();
             Managed {
                 settings: unchanged.map_or_else(parse, |known| known.settings.clone()),
                 app,
             }
         };
         // Started by hand rather than installed, we are an ordinary app to PM2, and must still not stop ourselves.
-        let is_app = |app: &App| {
-            !app.is_module
-                && app
-                    .workers
-                    .iter()
-                    .all(|worker| worker.pid != std::process::id())
-        };
+        let is_app = |app: &App| !app.is_module && app.processes().all(|process| process.pid != std::process::id());
         Apps {
             all: listed.into_iter().filter(is_app).map(manage).collect(),
             other_scaler,
+            asked_at,
         }
     }
 
-    pub fn named(&self, name: &str) -> Option<&Managed> {
-        self.all.iter().find(|managed| managed.app.name == name)
+    pub fn get(&self, id: &str) -> Option<&Managed> {
+        self.all.iter().find(|managed| managed.app.id == id)
+    }
+
+    /// The one app that a user means by `typed`.
+    pub fn find(&self, typed: &str) -> Result<&Managed, String> {
+        let typed = typed.trim();
+        let mut meant: Vec<_> = self.all.iter().filter(|managed| managed.app.answers_to(typed)).collect();
+        if meant.is_empty() {
+            meant.extend(self.all.iter().filter(|managed| managed.app.id.eq_ignore_ascii_case(typed)));
+        }
+        let ids = |apps: &[&Managed]| {
+            let quoted: Vec<_> = apps.iter().map(|managed| format!("{:?}", managed.app.id)).collect();
+            quoted.join(", ")
+        };
+        match (self.get(typed), meant.as_slice()) {
+            (Some(managed), _) | (None, &[managed]) => Ok(managed),
+            (None, []) if self.all.is_empty() => Err(format!("there is no app {typed:?}; PM2 has no apps")),
+            (None, []) => Err(format!("there is no app {typed:?}; PM2 has {}", ids(&self.all.iter().collect::<Vec<_>>()))),
+            (None, several) => Err(format!("several apps are called {typed:?}; give one of {}", ids(several))),
+        }
+    }
+
+    /// Both names may hold slashes themselves, so each place to split is tried.
+    pub fn find_task(&self, typed: &str) -> Result<(&App, &Task), String> {
+        let tasks = || self.all.iter().flat_map(|managed| managed.settings.tasks.iter().map(|task| (&managed.app, task)));
+        let label = |(app, task): (&App, &Task)| format!("{:?}", format!("{}/{}", app.id, task.keys.name));
+        let is_meant = |(app, task): &(&App, &Task)| {
+            let mut splits = typed.match_indices('/').map(|(at, _)| (typed[..at].trim(), typed[at + 1..].trim()));
+            splits.any(|(left, right)| app.answers_to(left) && task.keys.name == right)
+        };
+        match tasks().filter(is_meant).collect::<Vec<_>>().as_slice() {
+            [found] => Ok(*found),
+            [] if tasks().next().is_none() => Err(format!("there is no task {typed:?}; no app has a task")),
+            [] => Err(format!("there is no task {typed:?}; give APP/TASK, one of {}", tasks().map(label).collect::<Vec<_>>().join(", "))),
+            several => Err(format!("{typed:?} could mean {}", several.iter().copied().map(label).collect::<Vec<_>>().join(" or "))),
+        }
+    }
+
+    /// By its id in PM2.
+    pub fn worker(&self, id: u64) -> Option<(&App, &Worker)> {
+        let mut apps = self.all.iter().map(|managed| &managed.app);
+        apps.find_map(|app| Some((app, app.worker(id)?)))
+    }
+
+    /// Claims go by the app's name, so two apps with one name cannot both have a task with one name.
+    pub fn task_clash(&self, app: &App, task: &Task) -> Option<String> {
+        let name = &task.keys.name;
+        let rival = self.all.iter().find(|other| {
+            other.app.id != app.id && other.app.name() == app.name() && other.settings.task(name).is_some()
+        })?;
+        let (first, second) = ((&app.id).min(&rival.app.id), (&app.id).max(&rival.app.id));
+        Some(format!(
+            "the apps {first:?} and {second:?} share a name and both have a task {name:?}, so neither runs it; rename one app or one task"
+        ))
     }
 
     /// The apps that a drain stops, in stopping order. `early` apps have a head start, so only the last tier waits for them.
     pub fn tiers(&self, counts: impl Fn(&App) -> bool) -> Vec<Vec<&Managed>> {
         let with_mode = |mode| {
-            self.all
-                .iter()
-                .filter(move |managed| managed.settings.lifecycle.drain == mode)
+            let apps = self.all.iter();
+            apps.filter(move |managed| managed.settings.lifecycle.drain == mode)
         };
         let mut tiers = BTreeMap::<i32, Vec<&Managed>>::new();
         for managed in with_mode(DrainMode::Normal).filter(|managed| counts(&managed.app)) {
-            tiers
-                .entry(managed.settings.lifecycle.drain_order)
-                .or_default()
-                .push(managed);
+            tiers.entry(managed.settings.lifecycle.drain_order).or_default().push(managed);
         }
         let last = tiers.keys().next_back().copied().unwrap_or_default();
         for managed in with_mode(DrainMode::Early).filter(|managed| counts(&managed.app)) {
@@ -94,52 +131,42 @@ impl Apps {
     }
 
     /// What rules scaling out for an app, whatever its load.
-    pub fn lasting_hold(
-        &self,
-        managed: &Managed,
-        settings: &Settings,
-        cpus: usize,
-    ) -> Option<Reason> {
-        let (app, rules) = (&managed.app, &managed.settings.scaling);
+    pub fn lasting_hold(&self, managed: &Managed, settings: &Settings, cpus: usize) -> Option<Reason> {
+        let (app, own, host) = (&managed.app, &managed.settings, &settings.host);
+        let is_ignored = host.ignore_apps.iter().any(|typed| {
+            app.answers_to(typed) || [app.name(), &app.id].iter().any(|name| name.eq_ignore_ascii_case(typed))
+        });
+        // Its signals may be what is wrong.
+        let may_have_signals = own.has_signals() || own.has_autoscale_block && own.scaling_fault.is_some();
         let holds = [
-            (Reason::Off, settings.host.scaling == ScalingMode::Off),
-            (
-                Reason::Ignored,
-                settings
-                    .host
-                    .ignore_apps
-                    .iter()
-                    .any(|name| name.eq_ignore_ascii_case(&app.name)),
-            ),
-            (Reason::Disabled, !managed.settings.is_enabled),
-            (Reason::ForkMode, !app.is_cluster),
-            (Reason::BadSetting, managed.settings.scaling_fault.is_some()),
-            (
-                Reason::OtherScaler,
-                self.other_scaler.is_some() && settings.host.scaling == ScalingMode::On,
-            ),
+            (Reason::Off, host.scaling == ScalingMode::Off),
+            (Reason::Ignored, is_ignored),
+            (Reason::Disabled, !own.is_enabled),
+            (Reason::ForkMode, !app.is_cluster && !may_have_signals),
+            (Reason::SharedName, app.shares_name),
+            (Reason::BadSetting, own.scaling_fault.is_some()),
+            (Reason::IncrementVar, app.increment_var.is_some() && !own.has_autoscale_block),
+            (Reason::OtherScaler, self.other_scaler.is_some() && host.scaling == ScalingMode::On),
             // A shrunken app could never grow back.
             (
                 Reason::DefaultCeiling,
-                rules.ceiling_setting() == Ceiling::Default && rules.ceiling(cpus) == 1,
+                own.scaling.ceiling_setting() == Ceiling::Default && own.ceiling(cpus) == 1,
             ),
         ];
-        holds
-            .into_iter()
-            .find_map(|(reason, applies)| applies.then_some(reason))
+        holds.into_iter().find_map(|(reason, applies)| applies.then_some(reason))
     }
-}
 
-pub fn stopping_needs(tiers: &[Vec<&Managed>], settings: &Settings) -> Needs {
-    let longest = |tier: &Vec<&Managed>| {
-        tier.iter()
-            .map(|managed| managed.app.kill_timeout)
-            .max()
-            .unwrap_or(Duration::ZERO)
-    };
-    Needs {
-        tiers: tiers.iter().map(longest).collect(),
-        before_command: !settings.host.before_drain_command.is_empty(),
-        after_command: !settings.host.after_drain_command.is_empty(),
+    /// Where scaling may leave an app with fewer workers than it was started with: the warning, and what prevents it.
+    pub fn shrink_warning(&self, managed: &Managed, settings: &Settings, cpus: usize) -> Option<(String, String)> {
+        let (app, floor) = (&managed.app, managed.settings.scaling.floor());
+        // PM2 keeps 0 or -1 as typed until it has started the workers, and a saved list has no number.
+        let configured = app.instances.filter(|count| *count > 0).map_or(app.workers.len(), |count| count as usize);
+        let is_scaled = settings.host.scaling == ScalingMode::On && self.lasting_hold(managed, settings, cpus).is_none();
+        (is_scaled && floor < configured).then(|| {
+            (
+                format!("app {:?} was started with {configured} instances, and may shrink to {floor} when it is calm", app.id),
+                format!("to keep them, put this in its env: pm2_autoscale: {{ min_workers: {configured} }}"),
+            )
+        })
     }
 }

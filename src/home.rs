@@ -3,6 +3,8 @@
 use std::env;
 use std::path::PathBuf;
 
+use crate::time::Time;
+
 pub const MODULE_NAME: &str = "pm2-lifecycle-rs";
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -21,6 +23,10 @@ impl Home {
         env::var_os("PM2_DAEMON_RPC_PORT").map_or_else(|| self.0.join("rpc.sock"), PathBuf::from)
     }
 
+    pub fn daemon_bus(&self) -> PathBuf {
+        env::var_os("PM2_DAEMON_PUB_PORT").map_or_else(|| self.0.join("pub.sock"), PathBuf::from)
+    }
+
     pub fn settings_file(&self) -> PathBuf {
         self.0.join("module_conf.json")
     }
@@ -31,6 +37,12 @@ impl Home {
 
     pub fn saved_apps(&self) -> PathBuf {
         self.0.join("dump.pm2")
+    }
+
+    /// When `pm2 save` last ran.
+    pub fn saved_apps_time(&self) -> Option<Time> {
+        let modified = std::fs::metadata(self.saved_apps()).ok()?.modified().ok()?;
+        jiff::Timestamp::try_from(modified).ok().map(Time::from)
     }
 
     pub fn state(&self) -> PathBuf {

@@ -5,7 +5,15 @@ mod apps;
 mod cli;
 mod cloud;
 mod doctor;
+mod drain;
 mod files;
+mod health;
+mod rollout;
+mod schedule;
+mod signals;
+#[cfg(test)]
+mod simulation;
+mod stores;
 mod home;
 mod host;
 mod lifecycle;
@@ -35,7 +43,7 @@ pub struct AgentOptions {
 #[napi]
 pub fn start_agent(options: AgentOptions, send: Function<String, ()>) -> napi::Result<()> {
     let send = send.build_threadsafe_function().build()?;
-    let runner = agent::Runner {
+    let runner = agent::NodeCommand {
         node: options.node_path.into(),
         script: options.cli_path.into(),
     };

@@ -2,15 +2,19 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 use crate::lifecycle::{Cause, Phase};
 use crate::scaling::Reason;
-use crate::settings::Provider;
-use crate::tasks::{RunOn, Scope};
-use crate::time::Time;
+use crate::health::Condition;
+use crate::settings::{Provider, RunOn};
+use crate::tasks::Scope;
+use crate::tasks::runner::Ending;
+use crate::text::counted;
+use crate::time::{Moment, Time};
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "snake_case")]
@@ -24,7 +28,16 @@ pub enum Request {
     },
     Leader,
     BeginRun(RunRequest),
+    /// From a run that could not write its result to that file.
+    EndRun { result_file: PathBuf, ending: Ending },
+    /// Answered with its [`Run`] once that has begun.
+ RunTask(TaskRequest),
+ /// This host's, and nothing else, so that it is cheap to poll.
+ Runs,
+    /// Lasts until the connection closes.
+    Rollout(RolloutRequest),
     Tasks,
+    FleetTasks,
     History,
     Doctor,
 }
@@ -34,7 +47,8 @@ pub enum Request {
 pub enum Reply<T> {
     Result(T),
     Error(String),
-}
+ /// Another reply will follow.
+ Progress(String), }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RunRequest {
@@ -46,7 +60,54 @@ pub struct RunRequest {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Grant {
+pub struct TaskRequest {
+    /// `APP/TASK`, as it was typed.
+    pub task: String,
+    pub slot: Time,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct RolloutRequest {
+    pub app: String,
+    pub directory: Option<PathBuf>,
+    pub watch: Duration,
+    pub timeout: Duration,
+    pub check_only: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct RolloutReport {
+    pub app: String,
+    pub outcome: RolloutOutcome,
+    pub reason: Option<String>,
+    /// How many old workers had been replaced when it ended.
+    pub replaced: usize,
+    pub workers: usize,
+    pub directory: String,
+    /// The new workers' last output. Only the command gets it, since it may hold secrets.
+    #[serde(default)]
+    pub log: Vec<String>,
+    pub started_at: Time,
+    pub finished_at: Time,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RolloutOutcome { RolledOut, Checked, Refused, Cancelled }
+
+impl RolloutReport {
+    pub fn summary(&self) -> String {
+        let (app, reason) = (&self.app, self.reason.as_deref().unwrap_or_default());
+        match self.outcome {
+            RolloutOutcome::RolledOut => format!("rolled {app:?} out to {}, from {}", counted(self.replaced, "worker"), self.directory),
+            RolloutOutcome::Checked => format!("the release of {app:?} in {} has passed its check", self.directory),
+            RolloutOutcome::Refused => format!("refused the release of {app:?}: {reason}"),
+            RolloutOutcome::Cancelled => format!("cancelled the rollout of {app:?}: {reason}"),
+        }
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize)] pub struct Grant {
     pub run: bool,
     pub reason: Option<String>,
     /// Where the caller writes how the run ended.
@@ -80,6 +141,8 @@ pub struct CloudStatus {
     pub notices: Notices,
     pub launch_hooks: Vec<String>,
     pub terminate_hooks: Vec<String>,
+ /// Whether the group replaces an instance that fails its balancer's health check.
+ #[serde(default)] pub replaces_unhealthy: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -109,17 +172,37 @@ pub enum Guarantee {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct AppStatus {
-    pub name: String,
+pub struct AppStatus { pub name: String, #[serde(default)] pub id: String, #[serde(default)] pub namespace: String,
     pub workers: usize,
     /// The mean of the warm workers.
     pub cpu: Option<f64>,
     pub scaled: bool,
     pub min_workers: usize,
     pub max_workers: usize,
-    pub code: Reason,
-    pub reason: String,
+    pub code: Reason, pub reason: String,
+    /// The one that last set its size.
+    pub signal: Option<SignalStatus>,
+    #[serde(default)] pub signals: Vec<SignalStatus>,
+    #[serde(default)] pub preloaded: bool,
+    /// The longest among its workers.
+    pub event_loop_delay_ms: Option<f64>,
+    #[serde(default)] pub health: Condition,
+    pub health_reason: Option<String>,
 }
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct SignalStatus {
+    pub kind: SignalKind,
+    pub name: String,
+    /// `None` while it cannot be read.
+    pub reading: Option<f64>,
+    /// What it proposes.
+    pub workers: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum SignalKind { Cpu, Bullmq, Sqs, Url, Metric, EventLoop, Schedule }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TaskStatus {
@@ -140,8 +223,8 @@ pub struct TaskReport {
     pub runs: Vec<Run>,
 }
 
-/// What became of one slot on this host.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// What became of one slot on one host.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Run {
     /// `None` for `run-on-leader` and `runOnLeader`.
     pub app: Option<String>,
@@ -154,6 +237,18 @@ pub struct Run {
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     pub log: Option<PathBuf>,
+ /// Where in the log its output begins.
+ pub log_offset: Option<u64>,
+ pub host: Option<String>,
+ #[serde(default)] pub attempts: u32,
+ /// Started by `run-task`.
+ #[serde(default)] pub manual: bool, }
+
+impl Run {
+    pub fn is_running(&self) -> bool { self.outcome == Outcome::Running }
+
+    /// Its slot; but a manual run may be for any.
+    pub fn place_in_time(&self) -> Time { self.started_at.filter(|_| self.manual).unwrap_or(self.slot) }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -162,20 +257,48 @@ pub enum Outcome {
     Running,
     Succeeded,
     Failed,
-    Skipped,
-    Missed,
+    Skipped, Missed,
+ /// Its host died while it ran.
+ Lost,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct DrainReport {
+pub struct DrainReport<At = Time> {
     pub cause: Cause,
     pub step: Step,
-    pub started_at: Time,
-    pub deadline: Time,
-    pub finished_at: Option<Time>,
+    pub started_at: At,
+    pub deadline: At,
+    pub finished_at: Option<At>,
     pub apps: Vec<AppStop>,
     pub tasks_cut_short: Vec<String>,
     pub notes: Vec<String>,
+    #[serde(default)]
+    pub waiting_for: Vec<Waiting>,
+}
+
+impl DrainReport<Moment> {
+    pub fn in_wall_time(self) -> DrainReport {
+        DrainReport {
+            cause: self.cause,
+            step: self.step,
+            started_at: self.started_at.wall(),
+            deadline: self.deadline.wall(),
+            finished_at: self.finished_at.map(Moment::wall),
+            apps: self.apps,
+            tasks_cut_short: self.tasks_cut_short,
+            notes: self.notes,
+            waiting_for: self.waiting_for,
+        }
+    }
+}
+
+/// What of one app holds a drain up.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Waiting {
+    pub app: String,
+    pub requests: usize,
+    /// Those of which no preload tells whether they are idle.
+    pub connections: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
@@ -191,8 +314,7 @@ pub enum Step {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct AppStop {
-    pub name: String,
+pub struct AppStop { pub name: String, #[serde(default)] pub id: String,
     pub workers: usize,
     /// `None` while it is stopping.
     pub stop_seconds: Option<f64>,
@@ -246,9 +368,7 @@ pub enum EventKind {
     Scale,
     Task,
     Drain,
-    Notice,
-    Hook,
-}
+    Notice, Hook, Health, Deploy, Rollout, }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sample {
@@ -262,7 +382,11 @@ pub struct Diagnosis {
     /// False when something would fail.
     pub ok: bool,
     pub findings: Vec<Finding>,
-}
+ /// Each signal, read once.
+ #[serde(default, skip_serializing_if = "Vec::is_empty")] pub readings: Vec<SignalReading>, }
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SignalReading { pub app: String, pub kind: SignalKind, pub name: String, pub reading: Option<f64> }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {

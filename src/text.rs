@@ -52,6 +52,15 @@ pub fn excerpt(text: &str, most: usize) -> String {
     kept
 }
 
+/// Outside text for a terminal, which would obey its control characters.
+pub fn printable(text: &str) -> String {
+    let shown = |character: char| match character.is_control() {
+        true => character.escape_default().to_string(),
+        false => character.to_string(),
+    };
+    text.chars().map(shown).collect()
+}
+
 /// The innermost cause, which is where libraries keep "connection refused" and no address.
 pub fn root_cause(mut error: &dyn Error) -> String {
     while let Some(source) = error.source() {
@@ -61,7 +70,7 @@ pub fn root_cause(mut error: &dyn Error) -> String {
 }
 
 /// The word that JSON uses for an enum variant, so that logs, status and metrics agree.
-pub fn word(variant: impl Serialize) -> String {
+pub fn json_name(variant: impl Serialize) -> String {
     serde_json::to_value(variant)
         .ok()
         .and_then(|value| value.as_str().map(str::to_owned))

@@ -1,64 +1,104 @@
-//! Every change to PM2 goes through here, so that no worker is ever under two at once.
+//! Every change to PM2 and its workers goes through here, so that no worker is ever under two at once.
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::rc::Rc;
+use std::time::Duration;
 
-use tokio::task::{JoinHandle, spawn_local};
+use nix::sys::signal::Signal;
+use tokio::sync::Notify;
+use tokio::time::timeout;
 
-use super::Agent;
-use crate::pm2::{App, Worker};
+use super::listing::Listing;
+use crate::drain;
+use crate::host::ProcessId;
+use crate::pm2::{App, NewWorker, Pm2, Pm2Error};
+use crate::time::{Moment, seconds};
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub enum Change {
     Start,
     Stop,
+    /// Of the worker that a reload has set aside for this one.
+    StopPredecessor,
     Delete,
-    /// Adds a worker like this one, which is itself left alone.
-    Duplicate,
+    /// Deletes a worker that may be starting or crashing. A process given is hung, and is killed at once.
+    Discard(Option<ProcessId>),
+    /// Stops the worker and starts it again. A process given is hung, and is killed at once.
+ Restart(Option<ProcessId>),
 }
 
-#[derive(Default)]
 pub struct Changes {
+    pm2: Rc<Pm2>,
+    listing: Rc<Listing>,
     under_way: RefCell<HashSet<u64>>,
+    ended: Notify,
 }
 
 impl Changes {
-    pub fn concern(&self, worker: &Worker) -> bool {
-        self.under_way.borrow().contains(&worker.id)
+    pub fn new(pm2: Rc<Pm2>, listing: Rc<Listing>) -> Rc<Self> {
+        Rc::new(Changes { pm2, listing, under_way: RefCell::default(), ended: Notify::new() })
+    }
+
+    /// Whether PM2 made the change; a failure is logged here.
+    pub async fn make(&self, change: Change, id: u64) -> bool {
+        self.make_and_tell(change, id, || {}).await
+    }
+
+    /// Waits for any earlier change of that worker, and calls `taken` once the daemon has begun on this one.
+    pub async fn make_and_tell(&self, change: Change, id: u64, taken: impl FnOnce()) -> bool {
+        let occupies = !matches!(change, Change::StopPredecessor);
+        while occupies && !self.under_way.borrow_mut().insert(id) {
+            self.ended.notified().await;
+        }
+        let known = self.listing.apps().worker(id).map(|(app, _)| (app.id.clone(), app.kill_timeout, app.listen_timeout));
+        let (app, to_stop, to_start) = known.unwrap_or_default();
+        let call = async {
+            match &change {
+                Change::Start => self.pm2.start(id, to_start).await,
+                Change::Stop => self.pm2.stop(id, to_stop).await,
+                Change::StopPredecessor => self.pm2.stop_predecessor(id, to_stop).await,
+                Change::Delete => self.pm2.delete(id, to_stop).await,
+                Change::Discard(_) => self.pm2.discard(id, to_stop).await,
+                Change::Restart(_) => self.pm2.restart(id, to_stop + to_start).await,
+            }
+        };
+        let follow = async {
+            // Killed before the daemon expects it, a worker would count as crashed.
+            if let Change::Discard(Some(hung)) | Change::Restart(Some(hung)) = &change {
+                timeout(seconds(5), self.pm2.ping()).await.ok();
+                hung.signal(Signal::SIGKILL);
+            } else if matches!(change, Change::Stop) && self.pm2.ping().await.is_ok() {
+                taken();
+                self.listing.want(Moment::now());
+            }
+        };
+        let (result, ()) = futures_util::future::join(call, follow).await;
+        if occupies {
+            self.under_way.borrow_mut().remove(&id);
+            self.ended.notify_waiters();
+        }
+        self.conclude(&app, result)
+    }
+
+    pub async fn add(&self, app: &App, new: &NewWorker) -> bool {
+        self.conclude(&app.id, self.pm2.add(app, new).await)
+    }
+
+    /// For what PM2 does not or cannot signal itself.
+    pub fn signal(&self, process: &ProcessId, signal: drain::Signal) {
+        process.signal(match signal {
+            drain::Signal::Stop => self.pm2.defaults().stop_signal,
+            drain::Signal::Terminate => Signal::SIGTERM,
+            drain::Signal::Kill => Signal::SIGKILL,
+        });
+    }
+
+    fn conclude(&self, app: &str, result: Result<(), Pm2Error>) -> bool {
+        self.listing.want(Moment::now());
+        result.inspect_err(|error| tracing::warn!("app {app:?}: {error}")).is_ok()
     }
 }
 
-impl Agent {
-    /// Goes on without the caller. The handle gives whether PM2 made the change; a failure is logged here.
-    pub fn change(&'static self, change: Change, app: &App, worker: &Worker) -> JoinHandle<bool> {
-        let (id, name, to_stop, to_start) = (
-            worker.id,
-            app.name.clone(),
-            app.kill_timeout,
-            app.listen_timeout,
-        );
-        let occupies = !matches!(change, Change::Duplicate);
-        let is_free = !occupies || self.changes.under_way.borrow_mut().insert(id);
-        self.listing.outdate();
-        spawn_local(async move {
-            if !is_free {
-                return false;
-            }
-            let result = match change {
-                Change::Start => self.pm2.start(id, to_start).await,
-                Change::Stop => self.pm2.stop(id, to_stop).await,
-                Change::Delete => self.pm2.delete(id, to_stop).await,
-                Change::Duplicate => self.pm2.duplicate(id, to_start).await,
-            };
-            // Until a newer list is in hand, the worker would seem to need the same change again.
-            self.listing.outdate();
-            self.fresh_apps(std::time::Duration::MAX).await;
-            if occupies {
-                self.changes.under_way.borrow_mut().remove(&id);
-            }
-            result
-                .inspect_err(|error| tracing::warn!("app {name:?}: {error}"))
-                .is_ok()
-        })
-    }
-}
+/// How long a decision waits for the disk before it is acted on. A disk that is full or stuck holds nothing up.
+pub const INTENT_PATIENCE: Duration = seconds(1);

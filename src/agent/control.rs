@@ -1,174 +1,221 @@
 //! Answers the `pm2-lifecycle` command, the `leader` library and `pm2 trigger`.
 
+use std::fs::File;
 use std::os::unix::fs::PermissionsExt;
+use std::rc::Rc;
 use std::time::Duration;
 use std::{fs, io};
 
 use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::unix::WriteHalf;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio::task::spawn_local;
 use tokio::time::{sleep, timeout};
 
-use super::Agent;
-use super::tasks::AGE_FOR_DECIDING;
-use crate::doctor::{self, Subject};
+use super::changes::INTENT_PATIENCE;
+use super::fleet::AGE_FOR_DECIDING;
+use super::listing::LONG_PATIENCE;
+use super::preloads::Preloads;
+use super::report::{DaemonChannel, Reporter};
+use super::rollouts::{News, Rollouts};
+use super::runner::Runners;
+use super::start::lock_state;
+use super::tasks::Scheduler;
+use crate::cloud::Clouds;
+use crate::doctor::{self, Running, Subject};
+use crate::home::Home;
 use crate::lifecycle::Cause;
-use crate::protocol::{Reply, Request, TaskReport};
-use crate::time::{millis, seconds};
+use crate::protocol::{Diagnosis, Reply, Request, RolloutRequest, TaskReport};
+use crate::time::{Moment, millis, seconds};
 
 const LONGEST_REQUEST: u64 = 16 << 10;
 const REQUEST_PATIENCE: Duration = seconds(10);
 const LEADER_PATIENCE: Duration = seconds(25);
 const ACTIONS: [&str; 4] = ["status", "drain", "resume", "doctor"];
 
-pub async fn serve_socket(agent: &'static Agent) {
-    let path = agent.home.agent_socket();
-    let listen = || {
-        fs::remove_file(&path).ok();
-        let listener = UnixListener::bind(&path)?;
-        fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map(|()| listener)
-    };
-    let explain = |error: io::Error| {
-        format!(
-            "could not listen on {} ({error}), so only pm2 trigger reaches the module",
-            path.display()
-        )
-    };
-    let Some(listener) = agent
-        .problems
-        .unless_failed("socket", listen().map_err(explain))
-    else {
-        return;
-    };
-    loop {
-        match listener.accept().await {
-            Ok((stream, _)) => _ = spawn_local(converse(agent, stream)),
-            Err(_) => sleep(millis(100)).await,
-        }
-    }
+pub struct Control {
+    pub home: Home,
+    pub daemon_pid: u32,
+    pub clouds: Rc<Clouds>,
+    pub reporter: Rc<Reporter>,
+    pub scheduler: Rc<Scheduler>,
+    pub rollouts: Rc<Rollouts>,
+    pub runners: Rc<Runners>,
+    pub preloads: Rc<Preloads>,
 }
 
-async fn converse(agent: &'static Agent, mut stream: UnixStream) {
-    let (reader, mut writer) = stream.split();
-    let (mut reader, mut line) = (BufReader::new(reader.take(LONGEST_REQUEST)), String::new());
-    let Ok(Ok(1..)) = timeout(REQUEST_PATIENCE, reader.read_line(&mut line)).await else {
-        return;
-    };
-    let request = serde_json::from_str::<Request>(&line)
-        .map_err(|error| format!("the request is not understood: {error}"));
-    let mut hung_up = std::pin::pin!(async {
-        tokio::io::copy(&mut reader, &mut tokio::io::sink())
-            .await
-            .ok()
-    });
-
-    let is_drill = matches!(request, Ok(Request::Drill { .. }));
-    let result = match request {
-        // A slot must not be claimed for a caller that has gone.
-        Ok(request @ Request::BeginRun(_)) => tokio::select! {
-            result = answer(agent, request) => result,
-            _ = &mut hung_up => return,
-        },
-        Ok(request) => answer(agent, request).await,
-        Err(error) => Err(error),
-    };
-    let is_drilling = is_drill && result.is_ok();
-    let reply = json!(result.map_or_else(Reply::Error, Reply::Result));
-    writer.write_all(format!("{reply}\n").as_bytes()).await.ok();
-    if is_drilling {
-        hung_up.await;
-        agent.tell_machine(|machine, _| machine.end_drill());
-    }
+async fn send(writer: &mut WriteHalf<'_>, reply: Reply<impl Serialize>) {
+    writer.write_all(format!("{}\n", json!(reply)).as_bytes()).await.ok();
 }
 
-pub async fn serve_triggers(agent: &'static Agent, mut actions: mpsc::UnboundedReceiver<String>) {
-    for action in ACTIONS {
-        agent.outlets.tell_daemon(
-            "axm:action",
-            json!({ "action_name": action, "action_type": "custom" }),
-        );
-    }
-    while let Some(action) = actions.recv().await {
-        let request = serde_json::from_value(json!({ "command": action }));
-        if let Some(request) = request.ok().filter(|_| ACTIONS.contains(&action.as_str())) {
-            spawn_local(async move {
-                let result = answer(agent, request)
-                    .await
-                    .unwrap_or_else(|error| json!({ "error": error }));
-                agent.outlets.tell_daemon(
-                    "axm:reply",
-                    json!({ "action_name": action, "return": result }),
-                );
-            });
+impl Control {
+    /// A state directory that cannot be written at first may become writable, so this keeps trying.
+    pub async fn serve_socket(self: Rc<Self>, mut lock: io::Result<File>) {
+        let (path, problems) = (self.home.agent_socket(), &self.reporter.problems);
+        let listen = || {
+            fs::remove_file(&path).ok();
+            let listener = UnixListener::bind(&path)?;
+            fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map(|()| listener)
+        };
+        let explain = |error: io::Error| format!("could not listen on {} ({error}), so only pm2 trigger reaches the module", path.display());
+        let listener = loop {
+            if lock.is_err() {
+                lock = lock_state(&self.home).await;
+            }
+            problems.set("lock", lock.as_ref().err().map(|error| format!("could not lock {}: {error}", self.home.state().display())));
+            match problems.unless_failed("socket", listen().map_err(explain)) {
+                Some(listener) => break listener,
+                None => sleep(seconds(1)).await,
+            }
+        };
+        loop {
+            match listener.accept().await {
+                Ok((stream, _)) => _ = spawn_local(self.clone().converse(stream)),
+                Err(_) => sleep(millis(100)).await,
+            }
         }
     }
-}
 
-async fn answer(agent: &'static Agent, request: Request) -> Result<Value, String> {
-    fn reply(result: impl Serialize) -> Result<Value, String> {
-        Ok(json!(result))
-    }
-    match request {
-        Request::Status => {}
-        Request::Drain => agent.tell_machine(|machine, _| machine.ask_to_drain(Cause::Command)),
-        Request::Resume => agent.tell_machine(|machine, facts| machine.resume(facts)),
-        Request::Drill { force } => begin_drill(agent, force).await?,
-        Request::Leader => {
-            agent.refresh_fleet(AGE_FOR_DECIDING, LEADER_PATIENCE).await;
-            return reply(agent.leader());
-        }
-        Request::BeginRun(request) => return reply(agent.begin_run(request).await?),
-        Request::History => return reply(&*agent.history.get()),
-        Request::Tasks => {
-            let status = agent.status().await;
-            return reply(TaskReport {
-                leader: status.leader,
-                tasks: status.tasks,
-                runs: agent.ledger.get().runs.clone(),
-            });
-        }
-        Request::Doctor => {
-            let apps = agent.recent_apps(Duration::ZERO).await;
-            let (home, settings, clouds, daemon_pid) = (
-                &agent.home,
-                &agent.settings,
-                &agent.clouds,
-                Some(agent.pm2.daemon_pid),
-            );
-            return reply(
-                doctor::examine(&Subject {
-                    home,
-                    settings,
-                    clouds,
-                    apps: &apps,
-                    daemon_pid,
-                    unreachable: None,
-                })
-                .await,
-            );
-        }
-    }
-    reply(agent.status().await)
-}
+    async fn converse(self: Rc<Self>, mut stream: UnixStream) {
+        let (reader, mut writer) = stream.split();
+        let (mut reader, mut line) = (BufReader::new(reader.take(LONGEST_REQUEST)), String::new());
+        let Ok(Ok(1..)) = timeout(REQUEST_PATIENCE, reader.read_line(&mut line)).await else {
+            return;
+        };
+        let request = serde_json::from_str::<Request>(&line).map_err(|error| format!("the request is not understood: {error}"));
+        let mut hung_up = std::pin::pin!(async { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await.ok() });
 
-async fn begin_drill(agent: &'static Agent, force: bool) -> Result<(), String> {
-    agent.sight.first_look().await;
-    if agent.phase().is_going() {
-        return Err(format!(
-            "no drill now: {}",
-            agent.phase_reason().unwrap_or_default()
-        ));
+        let is_drill = matches!(request, Ok(Request::Drill { .. }));
+        let result = match request {
+            // Nothing is claimed or rolled out for a caller that has gone.
+            Ok(Request::Rollout(request)) => tokio::select! {
+                result = self.roll_out(request, &mut writer) => result,
+                _ = &mut hung_up => return,
+            },
+            Ok(request @ (Request::BeginRun(_) | Request::RunTask(_))) => tokio::select! {
+                result = self.answer(request) => result,
+                _ = &mut hung_up => return,
+            },
+            Ok(request) => self.answer(request).await,
+            Err(error) => Err(error),
+        };
+        let is_drilling = is_drill && result.is_ok();
+        send(&mut writer, result.map_or_else(Reply::Error, Reply::Result)).await;
+        if is_drilling {
+            hung_up.await;
+            self.reporter.instance.tell_machine(|machine, _| machine.end_drill());
+        }
     }
-    if !force && (agent.sight.may_be_balanced() || agent.is_ready_polled()) {
-        return Err(
-            "this host is behind a load balancer, and a drill does not deregister it, so requests would fail; \
-                    add --force to drill all the same"
-                .into(),
-        );
+
+    async fn roll_out(&self, request: RolloutRequest, writer: &mut WriteHalf<'_>) -> Result<Value, String> {
+        let mut news = self.rollouts.begin(request).await?;
+        loop {
+            match news.recv().await.ok_or("the rollout was dropped")? {
+                News::Progress(line) => send(writer, Reply::<()>::Progress(line)).await,
+                News::Report(report) => return Ok(json!(report)),
+            }
+        }
     }
-    agent.tell_machine(|machine, _| machine.ask_to_drain(Cause::Drill));
-    Ok(())
+
+    pub async fn serve_triggers(self: Rc<Self>, daemon: DaemonChannel, mut actions: mpsc::UnboundedReceiver<String>) {
+        for action in ACTIONS {
+            daemon.tell("axm:action", json!({ "action_name": action, "action_type": "custom" }));
+        }
+        while let Some(action) = actions.recv().await {
+            let request = serde_json::from_value(json!({ "command": action }));
+            if let Some(request) = request.ok().filter(|_| ACTIONS.contains(&action.as_str())) {
+                let (control, daemon) = (self.clone(), daemon.clone());
+                spawn_local(async move {
+                    let result = control.answer(request).await.unwrap_or_else(|error| json!({ "error": error }));
+                    daemon.tell("axm:reply", json!({ "action_name": action, "return": result }));
+                });
+            }
+        }
+    }
+
+    async fn answer(&self, request: Request) -> Result<Value, String> {
+        let (reporter, instance) = (&self.reporter, &self.reporter.instance);
+        match request {
+            Request::Status => return Ok(json!(reporter.status().await)),
+            Request::Drain => instance.tell_machine(|machine, _| machine.ask_to_drain(Cause::Command)),
+            Request::Resume => instance.tell_machine(|machine, facts| machine.resume(facts)),
+            Request::Drill { force } => self.begin_drill(force).await?,
+            Request::Leader => {
+                reporter.members.refresh(AGE_FOR_DECIDING, LEADER_PATIENCE).await;
+                return Ok(json!(reporter.leader()));
+            }
+            Request::BeginRun(request) => return Ok(json!(self.scheduler.begin_run(request).await?)),
+            Request::EndRun { result_file, ending } => {
+                self.runners.report(result_file, ending);
+                return Ok(Value::Null);
+            }
+            Request::RunTask(request) => return Ok(json!(self.scheduler.run_task(request).await?)),
+            Request::Runs => return Ok(json!(reporter.ledger.get().runs)),
+            Request::Rollout(_) => return Err("a rollout needs the pm2-lifecycle command".into()),
+            Request::History => return Ok(json!(*reporter.journal.history())),
+            Request::Tasks => {
+                let status = reporter.status().await;
+                return Ok(json!(TaskReport { leader: status.leader, tasks: status.tasks, runs: reporter.ledger.get().runs.clone() }));
+            }
+            Request::FleetTasks => {
+                let (runs, status) = tokio::join!(self.scheduler.fleet_runs(), reporter.status());
+                let runs = runs?;
+                return Ok(json!(TaskReport { leader: status.leader, tasks: reporter.task_statuses(Some(&runs)), runs }));
+            }
+            Request::Doctor => return Ok(json!(self.examine().await)),
+        }
+        instance.memory.saved_within(INTENT_PATIENCE).await;
+        Ok(json!(reporter.status().await))
+    }
+
+    async fn examine(&self) -> Diagnosis {
+        let Reporter { listing, settings, scaler, .. } = &*self.reporter;
+        listing.since(Moment::now(), LONG_PATIENCE).await;
+        // After a restart of the module, the preloads take a moment to connect again.
+        let (began, apps) = (Moment::now(), listing.apps());
+        while self.preloads.attentive_for() < millis(1500) && began.elapsed() < seconds(2) {
+            sleep(millis(100)).await;
+            self.preloads.read();
+        }
+        let statuses = scaler.app_statuses();
+        let running = apps.all.iter().map(|managed| {
+            let heard = || managed.app.processes().filter_map(|process| self.preloads.of(process));
+            let status = statuses.iter().find(|status| status.id == managed.app.id);
+            let running = Running {
+                is_preloaded: heard().next().is_some(),
+                starts_children: heard().any(|heard| heard.beat.spawns),
+                utilizations: heard().map(|heard| heard.beat.utilization).collect(),
+                code: status.map(|status| status.code),
+            };
+            (managed.app.id.clone(), running)
+        });
+        let subject = Subject {
+            home: &self.home,
+            settings,
+            clouds: &self.clouds,
+            store: &self.scheduler.store,
+            apps: &apps,
+            running: running.collect(),
+            daemon_pid: Some(self.daemon_pid),
+            unreachable: None,
+        };
+        doctor::examine(&subject).await
+    }
+
+    async fn begin_drill(&self, force: bool) -> Result<(), String> {
+        let instance = &self.reporter.instance;
+        instance.first_look().await;
+        if instance.phase().is_going() {
+            return Err(format!("no drill now: {}", instance.phase_reason().unwrap_or_default()));
+        }
+        if !force && (instance.facts().may_be_balanced() || instance.is_ready_polled()) {
+            return Err("this host is behind a load balancer, and a drill does not deregister it, so requests would fail; \
+                add --force to drill all the same".into());
+        }
+        instance.tell_machine(|machine, _| machine.ask_to_drain(Cause::Drill));
+        Ok(())
+    }
 }

@@ -1,109 +1,121 @@
-//! The latest list of PM2's apps. Listing costs the daemon CPU, so the loops share one.
+//! The latest list of PM2's apps. Listing costs the daemon CPU and memory, so the loops share one, and one call at a time.
 
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio::task::spawn_local;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use super::Agent;
+use super::problems::Problems;
 use crate::apps::{Apps, Managed};
-use crate::time::seconds;
+use crate::pm2::Pm2;
+use crate::settings::Settings;
+use crate::time::{Moment, seconds};
 
 /// How old a list may be while nothing happens.
-pub const AT_REST: Duration = seconds(3);
-/// A slow daemon holds no loop up for longer.
-const PATIENCE: Duration = seconds(1);
+pub const AT_REST: Duration = Duration::from_millis(2900);
+/// For a caller that can make do with an older list.
+const SHORT_PATIENCE: Duration = seconds(1);
+/// Enough for a list that takes 5 s, behind another.
+pub const LONG_PATIENCE: Duration = seconds(15);
 
-#[derive(Default)]
 pub struct Listing {
-    apps: RefCell<Rc<Apps>>,
-    /// When the list in hand was asked for.
-    asked_at: Cell<Option<Instant>>,
-    outdated_at: Cell<Option<Instant>>,
+    pm2: Rc<Pm2>,
+    settings: Rc<Settings>,
+    problems: Problems,
+    apps: watch::Sender<Rc<Apps>>,
+    /// Ticks when an app comes, goes or has other settings.
+    settings_changed: watch::Sender<()>,
+    answered_at: Cell<Moment>,
+    /// A list asked for before then is wanted anew.
+    wanted_since: Cell<Moment>,
     is_asking: Cell<bool>,
-    answered: Notify,
 }
 
 impl Listing {
-    pub fn age(&self) -> Duration {
-        self.asked_at
-            .get()
-            .map_or(Duration::MAX, |asked_at| asked_at.elapsed())
+    pub fn new(pm2: Rc<Pm2>, settings: Rc<Settings>, problems: Problems) -> Rc<Self> {
+        Rc::new(Listing {
+            pm2,
+            settings,
+            problems,
+            apps: watch::Sender::default(),
+            settings_changed: watch::Sender::default(),
+            answered_at: Cell::default(),
+            wanted_since: Cell::default(),
+            is_asking: Cell::default(),
+        })
     }
 
-    /// Makes every list that was asked for until now too old.
-    pub fn outdate(&self) {
-        self.outdated_at.set(Some(Instant::now()));
-    }
-}
-
-impl Agent {
     /// The list in hand, however old.
     pub fn apps(&self) -> Rc<Apps> {
-        self.listing.apps.borrow().clone()
+        self.apps.borrow().clone()
     }
 
-    /// A list no older than `max_age`, if PM2 gives one in time; else the one in hand.
-    pub async fn recent_apps(&'static self, max_age: Duration) -> Rc<Apps> {
-        self.fresh_apps(max_age)
-            .await
-            .unwrap_or_else(|| self.apps())
+    pub fn lists(&self) -> watch::Receiver<Rc<Apps>> {
+        self.apps.subscribe()
     }
 
-    pub async fn fresh_apps(&'static self, max_age: Duration) -> Option<Rc<Apps>> {
-        let listing = &self.listing;
-        let oldest = Instant::now()
-            .checked_sub(max_age)
-            .max(listing.outdated_at.get());
-        let is_fresh = || {
-            listing
-                .asked_at
-                .get()
-                .is_some_and(|asked_at| Some(asked_at) >= oldest)
-        };
-        let wait = async {
-            while !is_fresh() {
-                if !listing.is_asking.replace(true) {
-                    spawn_local(self.list_apps());
-                }
-                listing.answered.notified().await;
-            }
-        };
-        timeout(PATIENCE, wait).await.ok().map(|()| self.apps())
+    pub fn settings_changes(&self) -> watch::Receiver<()> {
+        self.settings_changed.subscribe()
     }
 
-    async fn list_apps(&'static self) {
-        let asked_at = Instant::now();
-        let listed = self.pm2.list().await;
-        self.problems
-            .set("pm2", listed.as_ref().err().map(ToString::to_string));
-        match listed {
-            Ok(listed) => {
-                self.take_list(Apps::new(listed, &self.settings, &self.apps()));
-                self.listing.asked_at.set(Some(asked_at));
-            }
-            Err(_) => tokio::time::sleep(PATIENCE).await,
+    /// Asks for a list that shows what had happened by `moment`, without waiting for it.
+    pub fn want(self: &Rc<Self>, moment: Moment) {
+        self.wanted_since.update(|wanted| wanted.max(moment));
+        if self.apps().asked_at < self.wanted_since.get() && !self.is_asking.replace(true) {
+            spawn_local(self.clone().ask());
         }
-        self.listing.is_asking.set(false);
-        self.listing.answered.notify_waiters();
     }
 
-    fn take_list(&self, apps: Apps) {
-        let previous = self.listing.apps.replace(Rc::new(apps));
-        let apps = self.apps();
+    /// Counts from the last answer, so that a slow daemon gets its rest. Returns whether a list is on its way.
+    pub fn renew(self: &Rc<Self>, max_age: Duration) -> bool {
+        if self.answered_at.get().elapsed() >= max_age && !self.is_asking.get() {
+            self.want(Moment::now());
+        }
+        self.is_asking.get()
+    }
+
+    /// A list no older than `max_age` if PM2 gives one promptly, and else the one in hand.
+    pub async fn recent(self: &Rc<Self>, max_age: Duration) -> Rc<Apps> {
+        if self.renew(max_age) {
+            self.since(self.wanted_since.get(), SHORT_PATIENCE).await;
+        }
+        self.apps()
+    }
+
+    pub async fn since(self: &Rc<Self>, moment: Moment, patience: Duration) -> Option<Rc<Apps>> {
+        self.want(moment);
+        let mut lists = self.lists();
+        let listed = timeout(patience, lists.wait_for(|apps| apps.asked_at >= moment)).await;
+        Some(listed.ok()?.ok()?.clone())
+    }
+
+    async fn ask(self: Rc<Self>) {
+        while self.apps().asked_at < self.wanted_since.get() {
+            let asked_at = Moment::now();
+            match self.problems.unless_failed("pm2", self.pm2.list().await) {
+                Some(listed) => self.take(Apps::new(listed, &self.settings, &self.apps(), asked_at)),
+                None => sleep(SHORT_PATIENCE).await,
+            }
+        }
+        self.is_asking.set(false);
+    }
+
+    fn take(&self, apps: Apps) {
+        self.answered_at.set(Moment::now());
+        let (previous, apps) = (self.apps.send_replace(Rc::new(apps)), self.apps());
         let is_same = |(old, new): (&Managed, &Managed)| Rc::ptr_eq(&old.settings, &new.settings);
-        if previous.all.len() != apps.all.len() || !previous.all.iter().zip(&apps.all).all(is_same)
-        {
-            let mistakes = apps
-                .all
-                .iter()
-                .flat_map(|managed| &managed.settings.mistakes);
-            self.problems
-                .set_all("apps", mistakes.map(|mistake| mistake.message.clone()));
-            self.scheduler.wake();
+        if previous.all.len() == apps.all.len() && previous.all.iter().zip(&apps.all).all(is_same) {
+            return;
         }
+        let mut faults = Vec::new();
+        for Managed { app, settings } in &apps.all {
+            faults.extend(settings.mistakes.iter().map(|mistake| mistake.message.clone()));
+            faults.extend(settings.tasks.iter().filter_map(|task| apps.task_clash(app, task)));
+        }
+        self.problems.set_all("apps", faults);
+        self.settings_changed.send_replace(());
     }
 }

@@ -1,54 +1,27 @@
-//! The running module: independent loops on one thread, around the state that they share.
+//! The running module: independent loops on one thread. Each owns its state, and is handed the parts that it uses.
 //!
-//! No borrow of that state is held across an `await`, and every call that a loop makes has a deadline.
+//! No borrow is held across an `await`, and every call that a loop makes has a deadline.
 
 mod changes;
 mod control;
-mod drain;
-mod life;
+mod drainer;
+mod fleet;
+mod instance;
+mod journal;
 mod listing;
-mod probes;
+mod monitor;
+mod preloads;
+mod problems;
+mod readiness;
 mod report;
+mod rollouts;
 mod runner;
 mod scaler;
 mod start;
-mod store;
+mod storage;
 mod tasks;
-mod watch;
+mod webhook;
+mod wiring;
 
-use std::cell::RefCell;
-
-pub use runner::Runner;
+pub use runner::NodeCommand;
 pub use start::{start, trigger};
-use store::Stored;
-
-use crate::cloud::Clouds;
-use crate::home::Home;
-use crate::pm2::Pm2;
-use crate::protocol::History;
-use crate::settings::Settings;
-
-/// Lives as long as the process, so loops hold it as `&'static Agent`.
-struct Agent {
-    home: Home,
-    settings: Settings,
-    clouds: Clouds,
-    pm2: Pm2,
-    runner: Runner,
-    cpus: usize,
-
-    listing: listing::Listing,
-    changes: changes::Changes,
-    sight: watch::Sight,
-    course: life::Course,
-    sizing: RefCell<scaler::Sizing>,
-    scheduler: tasks::Scheduler,
-    problems: report::Problems,
-    outlets: report::Outlets,
-
-    life: Stored<life::Life>,
-    drain: Stored<drain::Record>,
-    policies: Stored<scaler::Policies>,
-    ledger: Stored<tasks::Ledger>,
-    history: Stored<History>,
-}

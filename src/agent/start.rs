@@ -3,6 +3,7 @@
 use std::fs::{File, OpenOptions, TryLockError};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
+use std::rc::Rc;
 use std::sync::OnceLock;
 
 use tokio::sync::mpsc;
@@ -12,17 +13,17 @@ use tracing::{Level, error, info, warn};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use super::report::{self, Outlets, Problems, SendToDaemon};
-use super::store::Stored;
-use super::{Agent, Runner, control, drain, life, probes, scaler, tasks, watch};
-use crate::cloud::Clouds;
+use super::NodeCommand;
+use super::report::DaemonChannel;
+use super::storage::adopt_stored_clock;
+use super::wiring::{Given, start_loops};
 use crate::files::create_private_directory;
-use crate::home::{Home, MODULE_NAME, VERSION};
-use crate::host;
+use crate::home::{Home, MODULE_NAME};
 use crate::pm2::Pm2;
 use crate::settings::{Entries, Settings};
-use crate::text::word;
-use crate::time::{millis, seconds};
+use crate::time::millis;
+
+type SendToDaemon = Box<dyn Fn(String) + Send>;
 
 static ACTIONS: OnceLock<mpsc::UnboundedSender<String>> = OnceLock::new();
 
@@ -34,7 +35,7 @@ pub fn trigger(action: String) {
 
 pub fn start(
     handed_settings: Option<String>,
-    runner: Runner,
+    node: NodeCommand,
     send: SendToDaemon,
 ) -> io::Result<()> {
     let (sender, actions) = mpsc::unbounded_channel();
@@ -54,7 +55,7 @@ pub fn start(
         .enable_all()
         .build()?;
     let run =
-        move || LocalSet::new().block_on(&runtime, run(home, settings, runner, send, actions));
+        move || LocalSet::new().block_on(&runtime, run(home, settings, node, send, actions));
     std::thread::Builder::new()
         .name("agent".into())
         .spawn(run)
@@ -76,52 +77,25 @@ fn start_logging(debug: bool) {
 async fn run(
     home: Home,
     settings: Settings,
-    runner: Runner,
+    node: NodeCommand,
     send: SendToDaemon,
     actions: mpsc::UnboundedReceiver<String>,
 ) {
-    let problems = Problems::default();
-    let lock = become_only_agent(&home).await;
-    let lock_fault = lock
-        .as_ref()
-        .err()
-        .map(|error| format!("could not lock {}: {error}", home.state().display()));
-    problems.set("lock", lock_fault);
-    let pm2 = Pm2::connect(&home).await.unwrap_or_else(|error| {
+    let lock = lock_state(&home).await;
+    adopt_stored_clock(&home);
+    let pm2 = Rc::new(Pm2::connect(&home).await.unwrap_or_else(|error| {
         error!("{error}");
         std::process::exit(1)
-    });
-
-    let agent: &'static Agent = Box::leak(Box::new(Agent {
-        life: Stored::open(&home, "lifecycle", &problems),
-        drain: Stored::open(&home, "drain", &problems),
-        policies: Stored::open(&home, "scaling", &problems),
-        ledger: Stored::open(&home, "tasks", &problems),
-        history: Stored::open(&home, "history", &problems),
-        clouds: Clouds::new(&settings),
-        cpus: host::cpus(&host::root()),
-        outlets: Outlets::new(send),
-        listing: Default::default(),
-        changes: Default::default(),
-        sight: Default::default(),
-        course: Default::default(),
-        sizing: Default::default(),
-        scheduler: Default::default(),
-        home,
-        settings,
-        pm2,
-        runner,
-        problems,
     }));
-    spawn_local(start_loops(agent, actions));
-
-    agent.pm2.closed().await;
+    let (settings, daemon) = (Rc::new(settings), DaemonChannel(Rc::new(send)));
+    spawn_local(start_loops(Given { home, settings, node, daemon, triggers: actions, lock, pm2: pm2.clone() }));
+    pm2.closed().await;
     info!("the PM2 daemon has gone, so the module exits");
     std::process::exit(0);
 }
 
-/// The module that this one replaces may still be on its way out.
-async fn become_only_agent(home: &Home) -> io::Result<File> {
+/// Allows one agent. The module that this one replaces may still be on its way out.
+pub async fn lock_state(home: &Home) -> io::Result<File> {
     const WARN_AT_ATTEMPT: u32 = 100;
     create_private_directory(&home.state())?;
     let lock = OpenOptions::new()
@@ -146,33 +120,3 @@ async fn become_only_agent(home: &Home) -> io::Result<File> {
     }
 }
 
-async fn start_loops(agent: &'static Agent, actions: mpsc::UnboundedReceiver<String>) {
-    info!(
-        "{MODULE_NAME} {VERSION} started; cloud: {}",
-        word(agent.clouds.provider)
-    );
-    let mistakes = agent
-        .settings
-        .mistakes
-        .iter()
-        .map(|mistake| mistake.message.clone());
-    agent.problems.set_all(
-        "settings",
-        agent.settings.damage.clone().into_iter().chain(mistakes),
-    );
-
-    // Without a first list, a stored drain would find nothing left to stop.
-    while agent.fresh_apps(seconds(1)).await.is_none() {
-        sleep(seconds(1)).await;
-    }
-    life::pick_up(agent);
-    report::start(agent);
-    watch::start(agent);
-    spawn_local(life::keep_time(agent));
-    spawn_local(probes::run(agent));
-    spawn_local(drain::run(agent));
-    spawn_local(scaler::run(agent));
-    spawn_local(tasks::run(agent));
-    spawn_local(control::serve_socket(agent));
-    spawn_local(control::serve_triggers(agent, actions));
-}

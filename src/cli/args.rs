@@ -1,10 +1,11 @@
 //! The command line: its commands, flags and help.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
-use crate::tasks::runner;
+use crate::settings;
 use crate::time::Time;
 
 #[derive(Parser)]
@@ -78,8 +79,24 @@ pub enum Command {
         command: Vec<String>,
     },
     /// Show the scheduled tasks and what became of their recent slots
-    #[command(after_help = "Examples:\n  pm2-lifecycle tasks")]
-    Tasks,
+    #[command(after_help = "Examples:\n  pm2-lifecycle tasks\n  pm2-lifecycle tasks web --fleet\n  pm2-lifecycle tasks --log web/digest")]
+    Tasks(TaskOptions),
+
+    /// Run a scheduled task here and now, once
+    #[command(after_help = "Passes on the task's output and exit status, and exits 2 while it is running anywhere.\n\n\
+        Examples:\n  pm2-lifecycle run-task web/digest\n  pm2-lifecycle run-task web/digest --slot 2026-01-31T00:00:00Z")]
+    RunTask {
+        #[arg(value_name = "APP/TASK")]
+        task: String,
+        /// The instant that this run is for, in RFC 3339 [default: now]
+        #[arg(long, value_parser = slot, value_name = "TIME")]
+        slot: Option<Time>,
+    },
+
+    /// Replace an app's workers with a new release, but only if it works
+    #[command(after_help = "Exits 0 when rolled out, 1 when the release is refused, and 2 when it could not be tried.\n\n\
+        Examples:\n  pm2-lifecycle rollout web\n  pm2-lifecycle rollout web --cwd /srv/web/releases/42")]
+    Rollout(RolloutOptions),
     /// Check settings, hooks, permissions and timeouts; exits 1 if something would fail
     #[command(after_help = "Examples:\n  pm2-lifecycle doctor")]
     Doctor,
@@ -104,15 +121,45 @@ pub enum Command {
     /// Run the scaling policy over a load trace; needs no PM2
     #[command(
         after_help = "Examples:\n  pm2-lifecycle replay requests.csv --cores 16 --peak-cores 10\n  \
-                            pm2-lifecycle replay requests.csv --cores 8 --peak-cores 5 --set max_step=1 --svg plot.svg"
+                            pm2-lifecycle replay requests.csv --cores 8 --peak-cores 5 --set max_step=1 --svg plot.svg\n  \
+        pm2-lifecycle replay requests.csv --cores 16 --peak-cores 10 --tune"
     )]
     Replay(ReplayOptions),
-    #[command(name = runner::COMMAND, hide = true)]
-    RunJob,
+    
 }
 
 #[derive(Args)]
-pub struct ReplayOptions {
+pub struct TaskOptions {
+    /// Show only this app's tasks, or this task
+    #[arg(value_name = "APP[/TASK]")]
+    pub filter: Option<String>,
+    /// Show every host's runs, from the claim store
+    #[arg(long)]
+    pub fleet: bool,
+    /// Print the output of the task's last run on this host
+    #[arg(long, requires = "filter", conflicts_with_all = ["fleet", "json"])]
+    pub log: bool,
+}
+
+#[derive(Args)]
+pub struct RolloutOptions {
+    /// Its name, or its id from status
+    pub app: String,
+    /// The new release's folder [default: the app's own]
+    #[arg(long, value_name = "DIR")]
+    pub cwd: Option<PathBuf>,
+    /// How long the first new worker must bear traffic
+    #[arg(long, value_name = "N", default_value = "10", value_parser = settings::pause)]
+    pub watch_seconds: Duration,
+    /// How long each new worker may take to pass its probe
+    #[arg(long, value_name = "N", default_value = "120", value_parser = settings::period)]
+    pub timeout_seconds: Duration,
+    /// Only try one new worker, which gets no traffic
+    #[arg(long)]
+    pub check_only: bool,
+}
+
+#[derive(Args)] pub struct ReplayOptions {
     /// One column of rates, a row a second; or time and rate columns. At most 256 MB and 100 days
     pub file: PathBuf,
     /// The CPUs of the modelled host
@@ -130,7 +177,13 @@ pub struct ReplayOptions {
     /// Print second,demand,workers,serving for every second
     #[arg(long, conflicts_with = "json")]
     pub csv: bool,
-    /// Also draw demand and workers into this file
+    /// Search the scaling settings for the fewest workers
+    #[arg(long, conflicts_with = "csv")]
+    pub tune: bool,
+    /// The most demand that --tune may leave unserved [default: 0.1]
+    #[arg(long, value_name = "PERCENT", requires = "tune", value_parser = share)]
+    pub max_unserved: Option<f64>,
+    /// Also draw demand and workers, or the frontier of --tune, into this file
     #[arg(long, value_name = "FILE")]
     pub svg: Option<PathBuf>,
 }
@@ -147,6 +200,11 @@ fn peak_cores(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|cores| *cores > 0.0 && *cores <= 1e6)
         .ok_or("give a number above zero, such as 2.5")
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    let percent = text.trim().trim_end_matches('%').trim().parse().ok();
+    percent.filter(|percent| (0.0..=100.0).contains(percent)).ok_or("give a percentage from 0 to 100, such as 0.1")
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {

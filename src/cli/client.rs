@@ -20,12 +20,23 @@ pub fn call<T: DeserializeOwned>(home: &Home, request: &Request) -> Result<T, St
 }
 
 /// For a request that lasts as long as its connection.
-pub fn open_call<T: DeserializeOwned>(
-    home: &Home,
-    request: &Request,
-) -> Result<(T, UnixStream), String> {
+pub fn open_call<T: DeserializeOwned>(home: &Home, request: &Request) -> Result<(T, UnixStream), String> {
+    converse(home, request, |_| {})
+}
+
+/// For a request that tells of its progress.
+pub fn follow<T: DeserializeOwned>(home: &Home, request: &Request, show: impl Fn(String)) -> Result<T, String> {
+    converse(home, request, show).map(|(result, _)| result)
+}
+
+fn converse<T: DeserializeOwned>(home: &Home, request: &Request, show: impl Fn(String)) -> Result<(T, UnixStream), String> {
+    let interrupted = match request {
+        Request::Rollout(_) => Some("the module restarted, which cancels the rollout; see pm2-lifecycle history"),
+        Request::RunTask(_) => Some("the module restarted, and the run may have begun; see pm2-lifecycle tasks"),
+        _ => None,
+    };
     let (mut waiting_since, mut dropped_calls) = (Instant::now(), 0);
-    let (line, stream) = loop {
+    let (mut line, mut replies) = loop {
         let error = match exchange(home, request) {
             Ok(exchanged) => break exchanged,
             Err(error) => error,
@@ -38,7 +49,8 @@ pub fn open_call<T: DeserializeOwned>(
             error.kind(),
             ErrorKind::NotFound | ErrorKind::ConnectionRefused
         ) && home.state().exists();
-        if is_dropped && dropped_calls < MOST_DROPPED_CALLS {
+        // These two must not be sent twice.
+ if let Some(message) = interrupted.filter(|_| is_dropped) { return Err(message.into()); } else if is_dropped && dropped_calls < MOST_DROPPED_CALLS {
             (waiting_since, dropped_calls) = (Instant::now(), dropped_calls + 1);
         } else if !may_be_restarting || waiting_since.elapsed() > RESTART_WAIT {
             let advice = "Is the module running, as this user and in this PM2 home? See --pm2-home";
@@ -49,26 +61,29 @@ pub fn open_call<T: DeserializeOwned>(
         }
         std::thread::sleep(millis(100));
     };
-    match serde_json::from_str(&line) {
-        Ok(Reply::Result(result)) => Ok((result, stream)),
-        Ok(Reply::Error(cause)) => Err(cause),
-        Err(error) => Err(format!(
-            "the module's answer is not understood ({error}); install the same version of the command"
-        )),
+    loop {
+        match serde_json::from_str(&line) {
+            Ok(Reply::Result(result)) => return Ok((result, replies.into_inner())),
+            Ok(Reply::Error(cause)) => return Err(cause),
+            Ok(Reply::Progress(news)) => show(news),
+            Err(error) => return Err(format!("the module's answer is not understood ({error}); install the same version of the command")),
+        }
+        line = next_line(&mut replies).map_err(|error| interrupted.map_or(error.to_string(), str::to_owned))?;
     }
 }
 
-fn exchange(home: &Home, request: &Request) -> io::Result<(String, UnixStream)> {
+fn exchange(home: &Home, request: &Request) -> io::Result<(String, BufReader<UnixStream>)> {
     let mut stream = UnixStream::connect(home.agent_socket())?;
-    // A follower is answered only when its turn has come.
-    stream
-        .set_read_timeout((!matches!(request, Request::BeginRun(_))).then_some(REPLY_PATIENCE))?;
+    // A follower is answered only when its turn has come, and a new worker may be given any time to start.
+    let is_prompt = !matches!(request, Request::BeginRun(_) | Request::Rollout(_));
+    stream.set_read_timeout(is_prompt.then_some(REPLY_PATIENCE))?;
     stream.write_all(format!("{}\n", serde_json::to_string(request)?).as_bytes())?;
+    let mut replies = BufReader::new(stream);
+    Ok((next_line(&mut replies)?, replies))
+}
+
+fn next_line(replies: &mut BufReader<UnixStream>) -> io::Result<String> {
     let mut line = String::new();
-    BufReader::new(&stream).read_line(&mut line)?;
-    if line.ends_with('\n') {
-        Ok((line, stream))
-    } else {
-        Err(ErrorKind::UnexpectedEof.into())
-    }
+    replies.read_line(&mut line)?;
+    if line.ends_with('\n') { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
 }

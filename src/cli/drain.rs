@@ -8,13 +8,17 @@ use std::time::{Duration, Instant};
 use super::client::{call, open_call};
 use super::output::remark;
 use super::{Context, Exit, NO, YES, views};
-use crate::protocol::{DrainReport, Request, Status, Step};
+use crate::health::Condition;
+use crate::lifecycle::Phase;
+use crate::text::printable;
+use crate::protocol::{AppStatus, DrainReport, Request, Status, Step};
 use crate::time::{millis, seconds};
 
 const POLL: Duration = millis(100);
+const REPEAT_PAUSE: Duration = seconds(2);
 const RETURN_PATIENCE: Duration = seconds(120);
 
-pub fn drain(context: &Context) -> Exit {
+pub fn drain(context: &Context) -> Exit { warn_of_replacement(context)?;
     let Some(report) = follow(context, call(&context.home, &Request::Drain)?)? else {
         remark("The drain was undone before it finished.");
         return Ok(NO);
@@ -29,7 +33,7 @@ pub fn resume(context: &Context) -> Exit {
     Ok(explain_absence(&status))
 }
 
-pub fn drill(context: &Context, yes: bool, force: bool) -> Exit {
+pub fn drill(context: &Context, yes: bool, force: bool) -> Exit { warn_of_replacement(context)?;
     if !yes
         && !agrees("A drill stops this host's apps for real, and then starts them again. Go on?")
     {
@@ -53,6 +57,14 @@ pub fn drill(context: &Context, yes: bool, force: bool) -> Exit {
     )?))
 }
 
+fn warn_of_replacement(context: &Context) -> Result<(), String> {
+    let Status { cloud, phase, .. } = call(&context.home, &Request::Status)?;
+    if cloud.replaces_unhealthy && phase == Phase::InService {
+        remark("This group uses ELB health checks, so it will replace an instance whose apps are stopped. To keep it, put it in standby first.");
+    }
+    Ok(())
+}
+
 fn agrees(question: &str) -> bool {
     write!(std::io::stderr(), "{question} [y/N] ").ok();
     let mut answer = String::new();
@@ -66,9 +78,14 @@ fn follow(context: &Context, mut status: Status) -> Result<Option<DrainReport>, 
     loop {
         match status.drain {
             Some(report) if report.step == Step::Done => return Ok(Some(report)),
-            Some(DrainReport { step, .. }) => {
-                if seen.replace(step) == Some(step) && shown.replace(step) != Some(step) {
-                    remark(format!("{}...", views::step(step)));
+            Some(report) => {
+                let line = views::step(&report);
+                let is_news = shown.as_ref().is_none_or(|(step, text, at): &(Step, String, Instant)| {
+                    *step != report.step || *text != line && at.elapsed() > REPEAT_PAUSE
+                });
+                if seen.replace(report.step) == Some(report.step) && is_news {
+                    remark(format!("{line}..."));
+                    shown = Some((report.step, line, Instant::now()));
                 }
             }
             None => return Ok(None),
@@ -79,19 +96,15 @@ fn follow(context: &Context, mut status: Status) -> Result<Option<DrainReport>, 
 }
 
 /// Those that a drain stopped and that PM2 still lists.
-fn awaited_apps(status: &Status) -> Vec<&str> {
-    status
-        .apps
-        .iter()
-        .filter(|app| status.stopped_apps.contains(&app.name))
-        .map(|app| app.name.as_str())
-        .collect()
+fn awaited_apps(status: &Status) -> impl Iterator<Item = &AppStatus> {
+    // An earlier release's module gives no ids.
+    status.apps.iter().filter(|app| status.stopped_apps.contains(if app.id.is_empty() { &app.name } else { &app.id }))
 }
 
 fn await_apps(context: &Context, mut status: Status) -> Result<Status, String> {
     let began = Instant::now();
     while !status.phase.is_going()
-        && !awaited_apps(&status).is_empty()
+        && awaited_apps(&status).any(|app| app.health != Condition::Down)
         && began.elapsed() < RETURN_PATIENCE
     {
         sleep(POLL);
@@ -107,7 +120,7 @@ fn explain_absence(status: &Status) -> i32 {
             "The apps stay stopped: {}.",
             status.phase_reason.as_deref().unwrap_or_default()
         ));
-    } else if let names @ [_, ..] = awaited_apps(status).as_slice() {
+    } else if let names @ [_, ..] = awaited_apps(status).map(|app| printable(&app.id)).collect::<Vec<_>>().as_slice() {
         remark(format!(
             "Not running again yet: {}. See pm2 logs.",
             names.join(", ")

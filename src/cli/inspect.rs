@@ -1,5 +1,7 @@
 //! The commands that only report.
 
+use std::rc::Rc;
+
 use super::client::call;
 use super::output::print_json;
 use super::{Context, Exit, NO, YES, block_on, views};
@@ -8,16 +10,13 @@ use crate::cloud::{self, Clouds, Place};
 use crate::doctor::{self, Subject};
 use crate::pm2::Pm2;
 use crate::protocol::{Diagnosis, Request, Status};
-use crate::settings::Provider;
+use crate::settings::{Provider, Settings, Source, StoreAddress};
+use crate::stores;
+use crate::time::Moment;
 use crate::tasks::Scope;
 
 pub fn status(context: &Context) -> Exit {
     context.show(&call(&context.home, &Request::Status)?, views::status);
-    Ok(YES)
-}
-
-pub fn tasks(context: &Context) -> Exit {
-    context.show(&call(&context.home, &Request::Tasks)?, views::tasks);
     Ok(YES)
 }
 
@@ -38,24 +37,18 @@ pub fn doctor(context: &Context) -> Exit {
 
 async fn examine_from_here(context: &Context, unreachable: Option<String>) -> Diagnosis {
     let (home, settings) = (&context.home, &context.settings());
-    let pm2 = Pm2::connect(home).await.ok();
-    let listed = match &pm2 {
-        Some(pm2) => pm2.list().await.unwrap_or_default(),
-        None => Vec::new(),
+    let ((apps, daemon_pid), clouds) = (list_apps(context, settings).await, &Rc::new(Clouds::new(settings)));
+    let (store, running) = (&stores::open(settings, clouds), Default::default());
+    doctor::examine(&Subject { home, settings, clouds, store, apps: &apps, running, daemon_pid, unreachable }).await
+}
+
+/// With the daemon's pid. There are none where PM2 is not running.
+async fn list_apps(context: &Context, settings: &Settings) -> (Apps, Option<u32>) {
+    let Ok(pm2) = Pm2::connect(&context.home).await else {
+        return Default::default();
     };
-    let (apps, clouds) = (
-        &Apps::new(listed, settings, &Apps::default()),
-        &Clouds::new(settings),
-    );
-    doctor::examine(&Subject {
-        home,
-        settings,
-        clouds,
-        apps,
-        daemon_pid: pm2.map(|pm2| pm2.daemon_pid),
-        unreachable,
-    })
-    .await
+    let listed = pm2.list().await.unwrap_or_default();
+    (Apps::new(listed, settings, &Apps::default(), Moment::now()), Some(pm2.daemon_pid))
 }
 
 pub fn iam_policy(context: &Context) -> Exit {
@@ -66,13 +59,14 @@ pub fn iam_policy(context: &Context) -> Exit {
     {
         return Err(fault.clone());
     }
-    let provider = match (cloud::provider(&settings), &settings.host.claim_store) {
-        (Provider::None, None) => {
-            return Err(
-                "this host is on no known cloud; add --cloud aws or --cloud alibaba".into(),
-            );
-        }
-        (Provider::None, Some(store)) => store.provider,
+    let (apps, _) = block_on(list_apps(context, &settings))?;
+    let signals = apps.all.iter().flat_map(|managed| &managed.settings.signals);
+    let queues: Vec<_> = signals.filter_map(|signal| if let Source::Sqs(queue) = &signal.source { Some(queue.clone()) } else { None }).collect();
+    let (own, bucket) = (cloud::provider(&settings), settings.host.claim_store.as_ref().and_then(StoreAddress::bucket));
+    let provider = match (own, bucket) {
+        (Provider::None, Some(bucket)) => bucket.provider,
+        (Provider::None, None) if !queues.is_empty() => Provider::Aws,
+        (Provider::None, None) => return Err("this host is on no known cloud; add --cloud aws or --cloud alibaba".into()),
         (provider, _) => provider,
     };
     let status = call::<Status>(&context.home, &Request::Status)
@@ -81,12 +75,12 @@ pub fn iam_policy(context: &Context) -> Exit {
     let place = status.map(|Status { cloud, leader, .. }| Place {
         region: cloud.region,
         group: cloud.group,
-        is_beanstalk: leader.scope == Scope::Environment,
-    });
+        is_beanstalk: leader.scope == Scope::Environment, ..Place::default() });
+ let is_only_for_queues = own == Provider::None && bucket.is_none();
     print_json(&cloud::policy(
         provider,
         &settings,
-        &place.unwrap_or_default(),
+        &Place { queues, is_only_for_queues, ..place.unwrap_or_default() },
     ));
     Ok(YES)
 }

@@ -6,6 +6,7 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitStatus};
 
 use super::client::call;
+use super::job::hand_in;
 use super::output::remark;
 use super::{COULD_NOT_TELL, Context, Exit, NO, YES, views};
 use crate::protocol::{Grant, Leader, Request, RunRequest};
@@ -51,10 +52,8 @@ pub fn run_on_leader(
 
     let (ending, exit) = match run(command, slot) {
         Ok(status) => {
-            let exit = status
-                .code()
-                .unwrap_or(KILLED_BY_SIGNAL + status.signal().unwrap_or_default());
-            (Ending::new(status.code(), status.signal(), None), exit)
+            let exit = exit_status(status.code(), status.signal()).unwrap_or(NO);
+(Ending::new(status.code(), status.signal(), None), exit)
         }
         Err(error) => {
             remark(format!(
@@ -72,13 +71,15 @@ pub fn run_on_leader(
             )
         }
     };
-    if let Some(Err(error)) = result_file.map(|file| ending.write(&file)) {
+    if let Some(Err(error)) = result_file.map(|file| hand_in(&context.home, &file, &ending)) {
         remark(format!(
             "pm2-lifecycle: could not record the end of the run: {error}"
         ));
     }
     Ok(exit)
 }
+
+pub fn exit_status(code: Option<i32>, signal: Option<i32>) -> Option<i32> { code.or(signal.map(|signal| KILLED_BY_SIGNAL + signal)) }
 
 fn run(command: &[String], slot: Time) -> io::Result<ExitStatus> {
     let mut child = Command::new(&command[0]);

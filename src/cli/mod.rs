@@ -4,10 +4,13 @@ mod args;
 mod client;
 mod drain;
 mod inspect;
+mod job;
 mod leader;
 mod notice;
 mod output;
 mod replay;
+mod rollout;
+mod tasks;
 mod views;
 
 use args::{Command, Flags, Line};
@@ -74,7 +77,8 @@ impl Context {
 }
 
 pub fn run(args: Vec<String>) -> i32 {
-    let line = match Line::try_parse_from(std::iter::once("pm2-lifecycle".to_owned()).chain(args)) {
+    if let Some(status) = job::run_if_asked(&args) { return status; }
+ let line = match Line::try_parse_from(std::iter::once("pm2-lifecycle".to_owned()).chain(args)) {
         Ok(line) => line,
         Err(usage) => {
             usage.print().ok();
@@ -84,7 +88,7 @@ pub fn run(args: Vec<String>) -> i32 {
     Context::new(line.flags)
         .and_then(|context| dispatch(line.command, context))
         .unwrap_or_else(|cause| {
-            output::remark(format!("pm2-lifecycle: {cause}"));
+            output::remark(format!("pm2-lifecycle: {}", crate::text::printable(&cause)));
             COULD_NOT_TELL
         })
 }
@@ -92,7 +96,9 @@ pub fn run(args: Vec<String>) -> i32 {
 fn dispatch(command: Command, context: Context) -> Exit {
     match command {
         Command::Status => inspect::status(&context),
-        Command::Tasks => inspect::tasks(&context),
+        Command::Tasks(options) => tasks::tasks(&context, &options),
+ Command::RunTask { task, slot } => tasks::run_task(&context, task, slot),
+ Command::Rollout(options) => rollout::run(&context, options),
         Command::History => inspect::history(&context),
         Command::Doctor => inspect::doctor(&context),
         Command::IamPolicy => inspect::iam_policy(&context),
@@ -107,10 +113,7 @@ fn dispatch(command: Command, context: Context) -> Exit {
             command,
         } => leader::run_on_leader(&context, name, slot, &command),
         Command::Replay(options) => replay::run(context, &options),
-        Command::RunJob => crate::tasks::runner::serve()
-            .map(|()| YES)
-            .map_err(|error| error.to_string()),
-    }
+        }
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T, String> {

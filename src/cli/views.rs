@@ -4,7 +4,7 @@ use super::output::{BAD, BOLD, DOUBTFUL, GOOD, bars, paint, peaks, table};
 use crate::lifecycle::Phase;
 use crate::protocol::*;
 use crate::settings::Provider;
-use crate::text::{counted, excerpt, word};
+use crate::text::{counted, excerpt, json_name, printable};
 use crate::time::{Time, spoken};
 
 const RUNS_SHOWN: usize = 20;
@@ -37,7 +37,7 @@ pub fn phase(status: &Status) -> String {
         "Phase",
         format!(
             "{}, {}{reason}",
-            paint(style, word(status.phase)),
+            paint(style, json_name(status.phase)),
             if status.ready { "ready" } else { "not ready" }
         ),
     )
@@ -72,7 +72,7 @@ fn cloud(cloud: &CloudStatus) -> Vec<String> {
     .into_iter()
     .flatten()
     .cloned();
-    let place = [word(cloud.provider)]
+    let place = [json_name(cloud.provider)]
         .into_iter()
         .chain(known)
         .collect::<Vec<_>>()
@@ -87,7 +87,7 @@ fn cloud(cloud: &CloudStatus) -> Vec<String> {
     vec![
         field(
             "Cloud",
-            format!("{place}; spot notice: {}", word(cloud.notices)),
+            format!("{place}; spot notice: {}", json_name(cloud.notices)),
         ),
         field(
             "Hooks",
@@ -112,25 +112,22 @@ pub fn status(status: &Status) -> String {
             app.scaled
                 .then(|| format!("{} to {}", app.min_workers, app.max_workers)),
         );
-        [
-            app.name.clone(),
-            app.workers.to_string(),
+        let why = match &app.health_reason { Some(fault) if *fault != app.reason => format!("{}: {fault}; {}", json_name(app.health), app.reason), _ => app.reason.clone() };
+ [ if app.id.is_empty() { &app.name } else { &app.id }.clone(), app.workers.to_string(),
             range,
             or_dash(app.cpu.map(|cpu| format!("{cpu:.0}%"))),
-            app.reason.clone(),
-        ]
-    };
+            or_dash(app.event_loop_delay_ms.map(|delay| format!("{delay:.0} ms"))), why, ] };
     let problems = status
         .problems
         .iter()
-        .map(|problem| format!("{} {}", paint(BAD, "Problem"), problem.message));
+        .map(|problem| format!("{} {}", paint(BAD, "Problem"), printable(&problem.message)));
     let parts = [
         head.join("\n"),
         if status.apps.is_empty() {
             "PM2 has no apps.".into()
         } else {
             table(
-                ["App", "Workers", "Scales", "CPU", "Why"],
+                ["App", "Workers", "Scales", "CPU", "Loop delay", "Why"],
                 status.apps.iter().map(app_row),
             )
         },
@@ -160,9 +157,9 @@ fn task_table(tasks: &[TaskStatus]) -> String {
         [
             format!("{}/{}", task.app, task.name),
             schedule,
-            word(task.run_on),
+            json_name(task.run_on),
             or_dash(task.next_run.map(moment)),
-            or_dash(last.map(word)),
+            or_dash(last.map(json_name)),
         ]
     };
     table(
@@ -171,9 +168,9 @@ fn task_table(tasks: &[TaskStatus]) -> String {
     )
 }
 
-pub fn tasks(report: &TaskReport) -> String {
+pub fn tasks(report: &TaskReport, is_fleet: bool) -> String {
     let mut runs: Vec<&Run> = report.runs.iter().collect();
-    runs.sort_by_key(|run| run.slot);
+    runs.sort_by_key(|run| run.place_in_time());
     let row = |run: &&Run| {
         let name = run
             .app
@@ -186,13 +183,10 @@ pub fn tasks(report: &TaskReport) -> String {
             .ended_at
             .zip(run.started_at)
             .map(|(end, start)| spoken(end.since(start)));
-        [
-            moment(run.slot),
-            name,
-            word(run.outcome),
-            or_dash(took),
-            run.reason.clone().unwrap_or_default(),
-        ]
+        let remarks = [run.manual.then(|| "manual".into()), (run.attempts > 1).then(|| counted(run.attempts as usize, "attempt")), run.reason.clone()];
+        let log = run.log.as_ref().map(|log| log.display().to_string()).unwrap_or_default();
+        let place = run.host.iter().filter(|_| is_fleet).cloned().chain([log]).collect::<Vec<_>>().join(" ");
+        [moment(run.slot), name, json_name(run.outcome), or_dash(took), remarks.into_iter().flatten().collect::<Vec<_>>().join("; "), place]
     };
     let mut parts = vec![leader(&report.leader)];
     parts.push(if report.tasks.is_empty() {
@@ -202,7 +196,7 @@ pub fn tasks(report: &TaskReport) -> String {
     });
     if !runs.is_empty() {
         parts.push(table(
-            ["Slot", "Task", "Outcome", "Took", "Why"],
+            ["Slot", "Task", "Outcome", "Took", "Why", if is_fleet { "Host and log" } else { "Log" }],
             runs[runs.len().saturating_sub(RUNS_SHOWN)..]
                 .iter()
                 .map(row),
@@ -211,16 +205,23 @@ pub fn tasks(report: &TaskReport) -> String {
     parts.join("\n\n")
 }
 
-pub fn step(step: Step) -> &'static str {
-    match step {
+pub fn step(report: &DrainReport) -> String {
+    let of_app = |waiting: &Waiting| {
+        let counts = [(waiting.requests, "request"), (waiting.connections, "connection")];
+        let parts: Vec<String> = counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, noun)| counted(count, noun)).collect();
+        format!("{} of {:?}", parts.join(" and "), waiting.app)
+    };
+    if !report.waiting_for.is_empty() {
+        return format!("waiting for {}", report.waiting_for.iter().map(of_app).collect::<Vec<_>>().join(", "));
+    }
+    String::from(match report.step {
         Step::TurnAway => "turning traffic away",
         Step::Settle => "serving the requests that still come",
         Step::FinishWork => "waiting for connections and tasks to end",
         Step::BeforeCommand => "running before_drain_command",
         Step::StopApps => "stopping the apps",
         Step::AfterCommand => "running after_drain_command",
-        Step::Done => "done",
-    }
+        Step::Done => "done", })
 }
 
 pub fn drain(report: &DrainReport) -> String {
@@ -228,7 +229,7 @@ pub fn drain(report: &DrainReport) -> String {
         Some(end) => format!("done in {}", spoken(end.since(report.started_at))),
         None => format!(
             "{}, until {} at the latest",
-            step(report.step),
+            step(report),
             moment(report.deadline)
         ),
     };
@@ -240,8 +241,7 @@ pub fn drain(report: &DrainReport) -> String {
         let outcome = paint(if app.forced.is_some() { BAD } else { GOOD }, app.outcome());
         lines.push(format!(
             "  {} ({}) {outcome}",
-            excerpt(&app.name, 80),
-            counted(app.workers, "worker")
+            excerpt(&app.id, 200), counted(app.workers, "worker")
         ));
     }
     lines.extend(
@@ -254,15 +254,17 @@ pub fn drain(report: &DrainReport) -> String {
         report
             .notes
             .iter()
-            .map(|note| format!("  {}", paint(DOUBTFUL, note))),
+            .map(|note| format!("  {}", paint(DOUBTFUL, printable(note)))),
     );
     lines.join("\n")
 }
 
 pub fn diagnosis(diagnosis: &Diagnosis) -> String {
-    if diagnosis.findings.is_empty() {
-        return paint(GOOD, "Nothing found.");
-    }
+    let reading = |signal: &SignalReading| {
+        [signal.app.clone(), format!("{} {}", json_name(signal.kind), signal.name), or_dash(signal.reading.map(|value| value.to_string()))]
+    };
+    let readings = (!diagnosis.readings.is_empty()).then(|| table(["App", "Signal", "Reading"], diagnosis.readings.iter().map(reading)));
+    let all_clear = diagnosis.findings.is_empty().then(|| paint(GOOD, "Nothing found."));
     let finding = |finding: &Finding| {
         let style = if finding.severity == Severity::Error {
             BAD
@@ -271,15 +273,11 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
         };
         format!(
             "{}: {}\n  fix: {}",
-            paint(style, word(finding.severity)),
-            finding.message,
-            finding.fix
+            paint(style, json_name(finding.severity)),
+            printable(&finding.message), printable(&finding.fix)
         )
     };
-    diagnosis
-        .findings
-        .iter()
-        .map(finding)
+    readings.into_iter().chain(diagnosis.findings.iter().map(finding)).chain(all_clear)
         .collect::<Vec<_>>()
         .join("\n\n")
 }
@@ -308,11 +306,24 @@ pub fn history(history: &History) -> String {
             moment(first.at)
         ));
     }
-    let row = |event: &Event| [moment(event.at), word(event.kind), event.text.clone()];
+    let row = |event: &Event| [moment(event.at), json_name(event.kind), event.text.clone()];
     parts.push(if history.events.is_empty() {
         "Nothing has happened yet.".into()
     } else {
         table(["Time", "Kind", "Event"], history.events.iter().map(row))
     });
     parts.join("\n\n")
+}
+
+pub fn rollout(report: &RolloutReport) -> String {
+    let is_good = matches!(report.outcome, RolloutOutcome::RolledOut | RolloutOutcome::Checked);
+    let mut lines = vec![field("Rollout", paint(if is_good { GOOD } else { BAD }, printable(&report.summary())))];
+    if !report.log.is_empty() {
+        lines.push("The new worker's last lines:".into());
+        lines.extend(report.log.iter().map(|line| format!("  {}", printable(line))));
+    }
+    if report.outcome == RolloutOutcome::RolledOut {
+        lines.push("Run pm2 save, so that a reboot starts this release.".into());
+    }
+    lines.join("\n")
 }

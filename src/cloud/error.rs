@@ -1,8 +1,9 @@
 //! A failed call: what was tried, why it failed and what to do.
 
+use crate::tasks::StoreError;
 use crate::text::excerpt;
 
-const DENIED: &str = "was denied";
+
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -38,16 +39,11 @@ impl CloudError {
         let code = excerpt(code, 80);
         // A complaint about a signature quotes the request, session token and all.
         let message = match fault {
-            // Beanstalk's word for a permission of another service, which only the detail names.
-            Fault::Denied if code.starts_with("InsufficientPrivileges") => {
-                format!(
-                    "{action} {DENIED} ({code}: {}); give the instance's role that permission",
-                    excerpt(detail, 300)
-                )
+            // The permission that is missing may be another service's, such as KMS or EC2, which only the detail names.
+            Fault::Denied => {
+                let reason = [code.clone(), excerpt(detail, 400)].join(": ");
+                format!("{action} was denied ({}); give the instance's role that permission (see pm2-lifecycle iam-policy)", reason.trim_end_matches([':', ' ']))
             }
-            Fault::Denied => format!(
-                "{action} {DENIED} ({code}); give the instance's role that permission (see pm2-lifecycle iam-policy)"
-            ),
             Fault::Throttled => format!("{action} was throttled ({code}); it will be tried again"),
             Fault::Credentials => {
                 format!(
@@ -63,11 +59,6 @@ impl CloudError {
         }
     }
 
-    /// For a claim store's errors, which are bare messages.
-    pub fn tells_of_denial(message: &str) -> bool {
-        message.contains(DENIED)
-    }
-
     pub fn unreachable(action: &str, cause: &str) -> Self {
         CloudError::new(
             Fault::Unreachable,
@@ -75,5 +66,11 @@ impl CloudError {
                 "{action} could not reach the API: {cause}; check the network route and api_url"
             ),
         )
+    }
+}
+
+impl From<CloudError> for StoreError {
+    fn from(error: CloudError) -> Self {
+        StoreError { is_denied: error.fault == Fault::Denied, message: error.message }
     }
 }

@@ -1,48 +1,73 @@
 //! HTTP clients, all on the one TLS stack.
 
+use std::error::Error;
 use std::sync::OnceLock;
 
-use reqwest::{Client, redirect};
-use url::Url;
+use http::header::CONTENT_TYPE;
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::{Body, Bytes};
+use reqwest::{Client, ClientBuilder, redirect};
+use url::{Host, Url};
 
 use crate::text::root_cause;
 use crate::time::seconds;
 
-#[derive(Clone, Copy)]
-pub enum Proxy {
-    /// For the metadata service and the apps on this host. It carries no secret over TLS, and an app's certificate
-    /// does not name its loopback address, so certificates are not checked.
-    Never,
-    FromEnvironment,
+pub const NOT_THE_API: &str =
+    "the answer is an HTML page or the like, so a proxy or something else is at that address";
+const LARGEST_BODY: usize = 4 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Route {
+    /// Through the proxy that the environment names, if any.
+    Proxied,
+    Direct,
+    /// Direct, and with any certificate: an app's does not name its loopback address. Only for a probe, which carries
+    /// no secret and whose answer is only a status.
+    Probe,
+}
+
+impl Route {
+    /// A proxy has another idea of "localhost".
+    pub fn to(url: &Url) -> Self {
+        let is_local = match url.host() {
+            Some(Host::Ipv4(address)) => address.is_loopback(),
+            Some(Host::Ipv6(address)) => address.is_loopback(),
+            name => name == Some(Host::Domain("localhost")),
+        };
+        if is_local { Route::Direct } else { Route::Proxied }
+    }
+}
+
+/// Every TLS client takes the process's default provider.
+pub fn choose_tls_provider() {
+    #[expect(
+        deprecated,
+        reason = "the AWS SDK offers only this and aws-lc, which takes far longer to build for each target"
+    )]
+    let provider = rustls::crypto::ring::default_provider();
+    provider.install_default().ok();
 }
 
 /// Made on first use, since loading the system's certificates costs memory. No client follows a redirect.
-pub fn http_client(proxy: Proxy, url: &Url) -> Result<Client, String> {
-    static CLIENTS: [OnceLock<Result<Client, String>>; 3] = [const { OnceLock::new() }; 3];
-    let builder = || {
-        #[expect(
-            deprecated,
-            reason = "the successor, aws-lc, needs CMake and far longer to build for each target"
-        )]
-        rustls::crypto::ring::default_provider()
-            .install_default()
-            .ok();
-        Client::builder()
+pub fn http_client(route: Route, url: &Url) -> Result<Client, String> {
+    static CLIENTS: [[OnceLock<Result<Client, String>>; 2]; 3] =
+        [const { [const { OnceLock::new() }; 2] }; 3];
+    let is_plain = url.scheme() == "http";
+    let build = || {
+        choose_tls_provider();
+        let builder: ClientBuilder = Client::builder()
             .redirect(redirect::Policy::none())
             .connect_timeout(seconds(3))
-            .timeout(seconds(5))
+            .timeout(seconds(5));
+        let builder = match route {
+            Route::Proxied => builder,
+            Route::Direct => builder.no_proxy(),
+            Route::Probe => builder.no_proxy().tls_danger_accept_invalid_certs(true),
+        };
+        let builder = if is_plain { builder.tls_certs_only([]) } else { builder };
+        builder.build().map_err(|error| root_cause(&error))
     };
-    let build =
-        |builder: reqwest::ClientBuilder| builder.build().map_err(|error| root_cause(&error));
-    match (proxy, url.scheme()) {
-        (Proxy::Never, _) => CLIENTS[0]
-            .get_or_init(|| build(builder().no_proxy().tls_danger_accept_invalid_certs(true))),
-        (Proxy::FromEnvironment, "http") => {
-            CLIENTS[1].get_or_init(|| build(builder().tls_certs_only([])))
-        }
-        (Proxy::FromEnvironment, _) => CLIENTS[2].get_or_init(|| build(builder())),
-    }
-    .clone()
+    CLIENTS[route as usize][usize::from(is_plain)].get_or_init(build).clone()
 }
 
 /// Never shows the address, which may hold a secret.
@@ -54,16 +79,44 @@ pub fn describe_failure(error: reqwest::Error) -> String {
     }
 }
 
+pub async fn read_body<B>(body: B, most: usize) -> Result<Bytes, String>
+where
+    B: Body<Error: Into<Box<dyn Error + Send + Sync>>>,
+{
+    match Limited::new(body, most).collect().await {
+        Ok(whole) => Ok(whole.to_bytes()),
+        Err(error) if error.is::<LengthLimitError>() => {
+            Err(format!("the answer is over the limit of {} MB", most >> 20))
+        }
+        Err(error) => Err(root_cause(&*error)),
+    }
+}
+
+pub fn is_web_page(content_type: Option<&str>, body: &[u8]) -> bool {
+    let start = body.trim_ascii_start();
+    let begins = |tag: &[u8]| start.get(..tag.len()).is_some_and(|head| head.eq_ignore_ascii_case(tag));
+    // Servers that imitate an API may call its XML or an empty body HTML.
+    let is_called_html = content_type.is_some_and(|kind| kind.starts_with("text/html"));
+    begins(b"<!doctype html")
+        || begins(b"<html")
+        || is_called_html && !start.is_empty() && !begins(b"<?xml") && !begins(b"{") && !start.ends_with(b"Response>")
+}
+
 /// A reply's status and body, refusing one that is larger than any real answer.
-pub async fn fetch(request: reqwest::RequestBuilder) -> Result<::http::Response<String>, String> {
-    const LARGEST_BODY: usize = 4 << 20;
-    let (parts, body) =
-        ::http::Response::from(request.send().await.map_err(describe_failure)?).into_parts();
-    let collected =
-        http_body_util::BodyExt::collect(http_body_util::Limited::new(body, LARGEST_BODY)).await;
-    let bytes = collected.map_err(|error| root_cause(&*error))?.to_bytes();
-    Ok(::http::Response::from_parts(
-        parts,
-        String::from_utf8_lossy(&bytes).trim().to_owned(),
-    ))
+pub async fn fetch(request: reqwest::RequestBuilder) -> Result<http::Response<String>, String> {
+    let reply = request.send().await.map_err(describe_failure)?;
+    let (head, body) = http::Response::from(reply).into_parts();
+    let bytes = read_body(body, LARGEST_BODY).await?;
+    let text = String::from_utf8_lossy(&bytes).trim().to_owned();
+    Ok(http::Response::from_parts(head, text))
+}
+
+/// The same, for an API whose success may have no body to check.
+pub async fn fetch_from_api(request: reqwest::RequestBuilder) -> Result<http::Response<String>, String> {
+    let reply = fetch(request).await?;
+    let kind = reply.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+    if reply.status().is_success() && is_web_page(kind, reply.body().as_bytes()) {
+        return Err(NOT_THE_API.into());
+    }
+    Ok(reply)
 }

@@ -1,6 +1,7 @@
 //! An instance metadata service. AWS and Alibaba speak the same token protocol under different header names.
 
 use std::sync::Mutex;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use reqwest::{Method, StatusCode};
@@ -10,9 +11,9 @@ use tokio::sync::OnceCell;
 use url::Url;
 
 use super::http::fetch;
-use super::{CloudError, Fault, Identity, Proxy, Result, http_client, is_plain_name};
+use super::{CloudError, Fault, Identity, Route, Result, http_client, is_plain_name};
 use crate::text::excerpt;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, Time, seconds};
 
 const TIMEOUT: Duration = seconds(2);
 const TOKEN_LIFE: Duration = seconds(21_600);
@@ -22,15 +23,17 @@ const TOKENLESS_SPELL: Duration = seconds(60);
 #[derive(Clone)]
 struct Session {
     token: Option<String>,
-    until: Time,
+    until: Moment,
 }
 
 pub struct Metadata {
-    base: Url,
-    /// The name of the token header; the one for its lifetime adds `-ttl-seconds`.
+    pub base: Url,
+ /// The name of the token header; the one for its lifetime adds `-ttl-seconds`.
     token_header: &'static str,
     session: Mutex<Option<Session>>,
     identity: OnceCell<Identity>,
+    /// How many milliseconds the service's clock is ahead of ours.
+    clock_lead: AtomicI64,
 }
 
 /// A role's temporary keys. Holds secrets, hence no `Debug`.
@@ -51,7 +54,7 @@ impl Metadata {
             base,
             token_header,
             session: Mutex::new(None),
-            identity: OnceCell::new(),
+            identity: OnceCell::new(), clock_lead: AtomicI64::new(0),
         }
     }
 
@@ -120,7 +123,7 @@ impl Metadata {
             .lock()
             .unwrap()
             .clone()
-            .filter(|session| Time::now() < session.until);
+            .filter(|session| Moment::now() < session.until);
         if let Some(session) = cached {
             let reply = self.get(path, session.token.as_deref()).await?;
             if !wants_token(&reply) {
@@ -146,9 +149,24 @@ impl Metadata {
         };
         *self.session.lock().unwrap() = Some(Session {
             token: token.ok(),
-            until: Time::now() + life,
+            until: Moment::now() + life,
         });
         Ok(body)
+    }
+
+    /// When a time that the service gave will come. Our own clock may be far off, and would hide a notice.
+    pub fn moment_of(&self, time: Time) -> Moment {
+        Time(time.0 - self.clock_lead.load(Ordering::Relaxed)).moment()
+    }
+
+    fn compare_clocks(&self, reply: &::http::Response<String>) {
+        // The header has whole seconds, and took a moment to come.
+        const PRECISION_MS: i64 = 3000;
+        let date = reply.headers().get(::http::header::DATE);
+        let parse = |date: &::http::HeaderValue| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok();
+        let lead = date.and_then(parse).map(|theirs| Time::from(theirs).0 + 1000 - Time::now().0);
+        let lead = lead.filter(|lead| lead.abs() > PRECISION_MS);
+        self.clock_lead.store(lead.unwrap_or_default(), Ordering::Relaxed);
     }
 
     pub fn unexpected(&self, path: &str, body: &str) -> CloudError {
@@ -156,8 +174,8 @@ impl Metadata {
     }
 
     fn body_of(&self, path: &str, reply: ::http::Response<String>) -> Result<Option<String>> {
-        match reply.status() {
-            StatusCode::OK if reply.body().starts_with('<') => Err(self.failed(
+        self.compare_clocks(&reply);
+ match reply.status() { StatusCode::OK if reply.body().starts_with('<') => Err(self.failed(
                 path,
                 "the answer is HTML, so something else is at that address",
             )),
@@ -200,7 +218,7 @@ impl Metadata {
         header: Option<(String, String)>,
     ) -> std::result::Result<::http::Response<String>, String> {
         let url = format!("{}/latest/{path}", self.base.as_str().trim_end_matches('/'));
-        let request = http_client(Proxy::Never, &self.base)?
+        let request = http_client(Route::Direct, &self.base)?
             .request(method, url)
             .timeout(TIMEOUT);
         fetch(header.into_iter().fold(request, |request, (name, value)| {
@@ -228,20 +246,20 @@ fn wants_token(reply: &::http::Response<String>) -> bool {
 
 /// Keeps keys until shortly before they expire, or until an API refuses them.
 #[derive(Default)]
-pub struct KeyCache(Mutex<Option<(RoleKeys, Time)>>);
+pub struct KeyCache(Mutex<Option<(RoleKeys, Moment)>>);
 
 impl KeyCache {
     pub async fn get(&self, renew: impl Future<Output = Result<RoleKeys>>) -> Result<RoleKeys> {
-        let (now, cached) = (Time::now(), self.0.lock().unwrap().clone());
+        let (now, cached) = (Moment::now(), self.0.lock().unwrap().clone());
         if let Some((keys, _)) = cached.clone().filter(|(_, renew_at)| now < *renew_at) {
             return Ok(keys);
         }
         // Keys that still work outlast a metadata service that is down.
         let unexpired = cached
             .map(|(keys, _)| keys)
-            .filter(|keys| keys.expiration.is_none_or(|end| now < end));
+            .filter(|keys| keys.expiration.is_none_or(|end| Time::now() < end));
         let keys = renew.await.or_else(|error| unexpired.ok_or(error))?;
-        let left = keys.expiration.map_or(Duration::MAX, |end| end.since(now));
+        let left = keys.expiration.map_or(Duration::MAX, |end| end.since(Time::now()));
         *self.0.lock().unwrap() = Some((keys.clone(), now + (left / 2).min(seconds(3600))));
         Ok(keys)
     }

@@ -6,18 +6,20 @@ mod error;
 mod http;
 mod metadata;
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use serde_json::Value;
+use url::Url;
 
 pub use error::{CloudError, Fault};
-pub use http::{Proxy, describe_failure, http_client};
+pub use http::{Route, choose_tls_provider, describe_failure, fetch, http_client};
 
 use crate::lifecycle::{Balancing, Hold, Hook, Interruption, Stage, Target, Verdict};
-use crate::settings::{Provider, Settings};
+use crate::settings::{Bucket, Provider, Settings};
 use crate::tasks::{ClaimStore, Fleet};
-use crate::time::Time;
+use crate::time::Moment;
 
 pub type Result<T> = std::result::Result<T, CloudError>;
 
@@ -64,17 +66,18 @@ pub trait Notices {
     /// The most warning that a spot notice gives.
     fn spot_warning(&self) -> Duration;
     async fn interruption(&self) -> Result<Option<Interruption>>;
-    async fn target(&self) -> Result<Option<Target>> {
-        Ok(None)
     }
+
+/// What only some metadata services announce.
+#[async_trait(?Send)]
+pub trait Advisories {
+    async fn target(&self) -> Result<Option<Target>>;
+
     /// The time at which the advice was given.
-    async fn rebalance(&self) -> Result<Option<String>> {
-        Ok(None)
-    }
+    async fn rebalance(&self) -> Result<Option<String>>;
+
     /// A line for each scheduled event.
-    async fn maintenance(&self) -> Result<Vec<String>> {
-        Ok(Vec::new())
-    }
+    async fn maintenance(&self) -> Result<Vec<String>>;
 }
 
 #[async_trait(?Send)]
@@ -83,7 +86,7 @@ pub trait Hooks {
     fn poll_period(&self, in_transition: bool) -> Duration;
     async fn membership(&self) -> Result<Membership>;
     async fn hooks(&self, group: &str) -> Result<Vec<Hook>>;
-    async fn heartbeat(&self, group: &str, hook: &Hook, needed_until: Time) -> Result<Hold>;
+    async fn heartbeat(&self, group: &str, hook: &Hook, needed_until: Moment) -> Result<Hold>;
     async fn complete(&self, group: &str, hook: &Hook, verdict: Verdict) -> Result<Completion>;
 }
 
@@ -95,7 +98,11 @@ pub trait Members {
 #[async_trait(?Send)]
 pub trait Balancers {
     async fn balancing(&self, group: &str) -> Result<Balancing>;
-    /// Only for the target groups that `balancing` lists.
+    }
+
+/// For a cloud whose `balancing` lists target groups.
+#[async_trait(?Send)]
+pub trait TargetGroups {
     async fn set_registered(&self, target_group: &str, registered: bool) -> Result<()>;
 }
 
@@ -110,70 +117,64 @@ pub trait Permissions {
     ) -> Vec<CloudError>;
 }
 
-pub trait Cloud: Notices + Hooks + Members + Balancers + Permissions {}
-impl<T: Notices + Hooks + Members + Balancers + Permissions> Cloud for T {}
+pub trait Group: Hooks + Members + Balancers + Permissions {}
+
+impl<T: Hooks + Members + Balancers + Permissions> Group for T {}
+
+/// The parts that this host's cloud has. Off the cloud, it has none.
+#[derive(Clone, Default)]
+pub struct Parts {
+    pub notices: Option<Rc<dyn Notices>>,
+    pub advisories: Option<Rc<dyn Advisories>>,
+    pub group: Option<Rc<dyn Group>>,
+    pub target_groups: Option<Rc<dyn TargetGroups>>,
+}
 
 /// The clients that the settings call for. Making them sends nothing.
 pub struct Clouds {
     pub provider: Provider,
-    /// `Ok(None)` off the cloud; an error when a bad setting turns the calls off.
-    pub cloud: std::result::Result<Option<Box<dyn Cloud>>, String>,
-    /// `Ok(None)` without a `claim_store`; an error when a bad setting holds the tasks that need it.
-    pub claims: std::result::Result<Option<Box<dyn ClaimStore>>, String>,
+    pub parts: Parts,
+    /// The bad setting that has turned the calls off.
+    pub fault: Option<String>,
+    /// Both serve buckets and queues, also from elsewhere.
+    aws: Rc<aws::Aws>,
+    alibaba: Rc<alibaba::Alibaba>,
 }
 
 impl Clouds {
     pub fn new(settings: &Settings) -> Self {
-        let bad = |keys: [&str; 2]| {
-            keys.iter()
-                .find_map(|key| settings.bad_value(key))
-                .map(|mistake| mistake.message.clone())
-        };
-        let off = bad(["cloud", "metadata_url"]);
-        let provider = if settings.is_bad("cloud") {
-            Provider::None
-        } else {
-            provider(settings)
-        };
+        let fault = ["cloud", "metadata_url"].iter().find_map(|key| Some(settings.bad_value(key)?.message.clone()));
+        let provider = if settings.is_bad("cloud") { Provider::None } else { provider(settings) };
         // Role credentials come from the metadata service, which is asked only on its own cloud.
-        let is_on = |cloud| provider == cloud && off.is_none();
-        let (aws, alibaba) = (
-            || aws::Aws::new(settings, is_on(Provider::Aws)),
-            || alibaba::Alibaba::new(settings, is_on(Provider::Alibaba)),
-        );
-        let (on_aws, on_alibaba) = (
-            is_on(Provider::Aws).then(aws),
-            is_on(Provider::Alibaba).then(alibaba),
-        );
+        let own = if fault.is_none() { provider } else { Provider::None };
+        let aws = Rc::new(aws::Aws::new(settings, own == Provider::Aws));
+        let alibaba = Rc::new(alibaba::Alibaba::new(settings, own == Provider::Alibaba));
+        let parts = match own {
+            Provider::Aws => Parts {
+                notices: Some(aws.clone()),
+                advisories: Some(aws.clone()),
+                group: Some(aws.clone()),
+                target_groups: Some(aws.clone()),
+            },
+            Provider::Alibaba => Parts {
+                notices: Some(alibaba.clone()),
+                group: Some(alibaba.clone()),
+                ..Parts::default()
+            },
+            Provider::None => Parts::default(),
+        };
+        Clouds { provider, parts, fault, aws, alibaba }
+    }
 
-        let claims = settings
-            .host
-            .claim_store
-            .as_ref()
-            .map(|address| -> Box<dyn ClaimStore> {
-                match address.provider {
-                    Provider::Alibaba => Box::new(
-                        on_alibaba
-                            .as_ref()
-                            .unwrap_or(&alibaba())
-                            .claim_store(address),
-                    ),
-                    _ => Box::new(on_aws.as_ref().unwrap_or(&aws()).claim_store(address)),
-                }
-            });
-        let store_fault = bad(["claim_store", "api_url"])
-            .filter(|_| claims.is_some() || settings.is_bad("claim_store"));
-        let cloud = (on_aws.map(|aws| Box::new(aws) as Box<dyn Cloud>))
-            .or(on_alibaba.map(|alibaba| Box::new(alibaba) as _));
-        Clouds {
-            provider,
-            cloud: off.map_or(Ok(cloud), Err),
-            claims: store_fault.map_or(Ok(claims), Err),
+    pub fn bucket(&self, bucket: &Bucket) -> Rc<dyn ClaimStore> {
+        match bucket.provider {
+            Provider::Alibaba => Rc::new(self.alibaba.claim_store(bucket)),
+            _ => Rc::new(self.aws.claim_store(bucket)),
         }
     }
 
-    pub fn cloud(&self) -> Option<&dyn Cloud> {
-        self.cloud.as_ref().ok()?.as_deref()
+    pub async fn sqs_backlog(&self, queue: &Url) -> Result<f64> {
+        self.aws.backlog(queue).await
     }
 }
 
@@ -190,6 +191,10 @@ pub struct Place {
     pub region: Option<String>,
     pub group: Option<String>,
     pub is_beanstalk: bool,
+ /// The SQS queues that its apps are scaled on.
+ pub queues: Vec<Url>,
+ /// On no cloud and with no bucket, it needs nothing else.
+ pub is_only_for_queues: bool,
 }
 
 /// The least policy for these settings. `place` narrows it where the cloud allows.
@@ -230,7 +235,12 @@ fn is_plain_name(name: &str) -> bool {
             .all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-/// The code in an XML error. The rest of such a body may quote the request's credentials.
-fn xml_error_code(body: &str) -> Option<&str> {
-    Some(body.split_once("<Code>")?.1.split_once('<')?.0)
+/// One element of an XML error. Unless it is a denial, all but its `Code` may quote the request's credentials.
+fn xml_element<'a>(body: &'a str, name: &str) -> Option<&'a str> {
+    Some(body.split_once(&format!("<{name}>"))?.1.split_once('<')?.0)
+}
+
+fn own_bucket(settings: &Settings, provider: Provider) -> Option<&Bucket> {
+    let bucket = settings.host.claim_store.as_ref()?.bucket();
+    bucket.filter(|bucket| bucket.provider == provider)
 }

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use super::{Findings, Subject, set_command};
-use crate::apps::{Managed, stopping_needs};
-use crate::host;
+use crate::apps::Managed;
+use crate::drain::stopping_needs;
+use crate::host::{self, ProcessTable, Sockets};
+use crate::pm2::App;
 use crate::scaling::Reason;
 use crate::settings::{DrainMode, ScalingRules};
 use crate::time::{millis, spoken};
@@ -19,6 +21,10 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     for managed in &subject.apps.all {
         check_scaling(subject, managed, cpus, findings);
         check_stopping(managed, findings);
+        if let Some((warning, fix)) = subject.apps.shrink_warning(managed, subject.settings, cpus) { findings.warning("will_shrink", warning, fix); }
+        for clash in managed.settings.tasks.iter().filter_map(|task| subject.apps.task_clash(&managed.app, task)) {
+            findings.error("shared_name", clash, "give the apps, or the tasks, different names");
+        }
         for mistake in &managed.settings.mistakes {
             let fix = "correct it in the ecosystem file, then: pm2 reload FILE";
             match mistake.is_bad_value() {
@@ -50,9 +56,19 @@ fn check_thresholds(rules: &ScalingRules, app: Option<&str>, findings: &mut Find
 }
 
 fn check_scaling(subject: &Subject, managed: &Managed, cpus: usize, findings: &mut Findings) {
-    let (name, rules) = (&managed.app.name, &managed.settings.scaling);
+    let (name, rules) = (&managed.app.id, &managed.settings.scaling);
     match subject.apps.lasting_hold(managed, subject.settings, cpus) {
-        Some(Reason::ForkMode) => {
+        Some(Reason::SharedName) => {
+            let message = format!("app {name:?} shares its name and namespace with another, so it is not scaled");
+            findings.warning("shared_name", message, "give each its own: pm2 start SCRIPT --name NAME");
+        }
+        Some(Reason::IncrementVar) => {
+            let message = format!("app {name:?} has increment_var, so its workers differ and it is not scaled");
+            findings.warning("increment_var", message, "if workers may come and go, give it a pm2_autoscale block in its env");
+        }
+        // A consumer has no port to share, so cluster mode would give it nothing.
+        Some(Reason::ForkMode) | None if !managed.app.is_cluster && !listens(&managed.app) => {}
+        Some(Reason::ForkMode) | None if !managed.app.is_cluster => {
             let fix = format!(
                 "in its ecosystem entry: exec_mode: 'cluster'; or leave it out: {}",
                 set_command("ignore_apps", "NAMES")
@@ -63,7 +79,7 @@ fn check_scaling(subject: &Subject, managed: &Managed, cpus: usize, findings: &m
                 fix,
             );
         }
-        None | Some(Reason::DefaultCeiling) if rules.ceiling(cpus) == rules.floor() => {
+        None | Some(Reason::DefaultCeiling) if managed.settings.ceiling(cpus) == rules.floor() => {
             let message = format!(
                 "app {name:?} has both its ceiling and its floor at {} on this {cpus}-CPU host, so it cannot grow",
                 rules.floor()
@@ -83,8 +99,13 @@ fn check_scaling(subject: &Subject, managed: &Managed, cpus: usize, findings: &m
     }
 }
 
+fn listens(app: &App) -> bool {
+    let processes = ProcessTable::snapshot().trees(app.processes());
+    !processes.is_empty() && Sockets::snapshot().listening_ports(&processes).is_none_or(|ports| !ports.is_empty())
+}
+
 fn check_stopping(Managed { app, settings }: &Managed, findings: &mut Findings) {
-    let name = &app.name;
+    let name = &app.id;
     if let Some(wrapper) = app.wrapper {
         let message = format!(
             "app {name:?} is started through {wrapper}, so PM2 sees the wrapper and not the server: it cannot be scaled, and may miss the stop signal"
@@ -118,7 +139,7 @@ fn check_time_to_stop(
     findings: &mut Findings,
 ) {
     let tiers = apps.tiers(|_| true);
-    let total = stopping_needs(&tiers, settings).total();
+    let total = stopping_needs(&tiers, &settings.host).total();
     let slowest: Vec<_> = tiers
         .iter()
         .filter_map(|tier| {
@@ -134,8 +155,7 @@ fn check_time_to_stop(
             format!(
                 "{} (kill_timeout of {:?}) + ",
                 spoken(app.kill_timeout),
-                app.name
-            )
+                app.id)
         })
         .collect();
 
@@ -150,7 +170,7 @@ fn check_time_to_stop(
             raise.as_str(),
         ),
         (
-            clouds.cloud().map(|cloud| cloud.spot_warning()),
+            clouds.parts.notices.as_ref().map(|cloud| cloud.spot_warning()),
             "a spot notice gives",
             "",
         ),

@@ -1,24 +1,26 @@
 //! The metadata service, the group's hooks, each permission and the claim store.
 
 use super::{Findings, Subject, set_command};
-use crate::cloud::{Cloud, CloudError, Fault};
+use crate::cloud::{CloudError, Fault, Group};
 use crate::lifecycle::{Hook, HookSetting, Rules, Transition, choose_hooks};
 use crate::settings::Provider;
-use crate::tasks::RunOn;
+
 use crate::text::shell_quoted;
 
-const ATTACH_POLICY: &str =
+pub const ATTACH_POLICY: &str =
     "attach the policy that this prints to the instance's role: pm2-lifecycle iam-policy";
 
-pub async fn check(subject: &Subject<'_>, findings: &mut Findings) {
-    if let Some(cloud) = subject.clouds.cloud() {
-        match async { tokio::try_join!(cloud.identity(), cloud.interruption()) }.await {
-            Ok(_) => check_group(subject, cloud, findings).await,
-            // Credentials come from there too, so every other call would fail for the same reason.
-            Err(error) => return metadata_unreachable(subject.clouds.provider, &error, findings),
-        }
+/// False when the metadata service cannot be reached.
+pub async fn check(subject: &Subject<'_>, findings: &mut Findings) -> bool {
+    let parts = &subject.clouds.parts;
+    if let Some(cloud) = &parts.notices && let Err(error) = tokio::try_join!(cloud.identity(), cloud.interruption()) {
+        metadata_unreachable(subject.clouds.provider, &error, findings);
+        return false;
     }
-    check_claims(subject, findings).await;
+    if let Some(cloud) = &parts.group {
+        check_group(subject, &**cloud, findings).await;
+    }
+    true
 }
 
 fn metadata_unreachable(provider: Provider, error: &CloudError, findings: &mut Findings) {
@@ -47,7 +49,7 @@ fn call_failed(error: CloudError, findings: &mut Findings) {
     }
 }
 
-async fn check_group(subject: &Subject<'_>, cloud: &dyn Cloud, findings: &mut Findings) {
+async fn check_group(subject: &Subject<'_>, cloud: &dyn Group, findings: &mut Findings) {
     let membership = cloud
         .membership()
         .await
@@ -76,6 +78,11 @@ async fn check_group(subject: &Subject<'_>, cloud: &dyn Cloud, findings: &mut Fi
         .filter(|error| matches!(error.fault, Fault::Denied | Fault::Unreachable))
         .for_each(|error| call_failed(error, findings));
 
+    if balancing.replaces_unhealthy {
+        let message = format!("the group {group} uses ELB health checks, so a drill or a manual drain gets the instance replaced");
+        let fix = format!("first put it in standby: aws autoscaling enter-standby --auto-scaling-group-name {} --instance-ids ID --should-decrement-desired-capacity", shell_quoted(&group));
+        findings.warning("elb_health_check", message, fix);
+    }
     let host = &subject.settings.host;
     if host.http_port.is_some() && host.http_host.is_loopback() && balancing.exists() {
         let message = format!(
@@ -98,7 +105,8 @@ fn check_hooks(subject: &Subject, group: &str, hooks: &[Hook], findings: &mut Fi
         let setting = rules.hook_setting(transition);
         let choice = choose_hooks(Some(hooks), transition, setting);
         let fix = set_command(transition.setting(), "NAME (or off)");
-        match (choice.doubt, transition, setting) {
+        if let Some((warning, fix)) = choice.warning() { findings.warning("hook_guess", warning, fix); }
+ match (choice.doubt, transition, setting) {
             // A launch hook that is somebody else's is common, and costs nothing.
             (Some(doubt), Transition::Launch, HookSetting::Auto) => {
                 findings.warning("ambiguous_hook", doubt, fix)
@@ -134,34 +142,3 @@ fn command_to_add_hook(provider: Provider, group: &str) -> String {
     }
 }
 
-async fn check_claims(Subject { clouds, apps, .. }: &Subject<'_>, findings: &mut Findings) {
-    let scheme = if clouds.provider == Provider::Alibaba {
-        "oss"
-    } else {
-        "s3"
-    };
-    let set_store = set_command("claim_store", format!("{scheme}://BUCKET/PREFIX"));
-    let has_fleet_task = apps
-        .all
-        .iter()
-        .flat_map(|managed| &managed.settings.tasks)
-        .any(|task| task.keys.run_on == RunOn::Leader);
-    match &clouds.claims {
-        Ok(Some(store)) => match store.check().await {
-            Err(cause) if CloudError::tells_of_denial(&cause) => {
-                findings.error("missing_permission", cause, ATTACH_POLICY)
-            }
-            Err(cause) => findings.error(
-                "claim_store",
-                cause,
-                format!("repair the bucket, or name another: {set_store}"),
-            ),
-            Ok(()) => {}
-        },
-        Ok(None) if has_fleet_task && clouds.cloud().is_some() => {
-            let message = "without a claim store, once per fleet is best effort: a task can run twice, or not at all, when the leader changes";
-            findings.warning("no_claim_store", message, set_store);
-        }
-        _ => {}
-    }
-}

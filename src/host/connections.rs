@@ -1,36 +1,77 @@
-//! Counts the TCP connections that clients hold to some processes.
+//! The host's TCP sockets, and which processes hold them. Only Linux tells; elsewhere there seem to be none.
+
+use std::collections::{HashMap, HashSet};
 
 use super::ProcessId;
 
-/// A connection is inbound when something listens on its local port. In cluster mode that is the daemon, not the worker.
-#[cfg(target_os = "linux")]
-pub fn inbound_connections(processes: &[ProcessId]) -> usize {
-    use std::collections::HashSet;
+#[derive(Default)]
+pub struct Sockets {
+    /// Each one's port, by inode.
+ listening: HashMap<u64, u16>,
+    /// A connection is inbound when something listens on its local port. In cluster mode that is the daemon.
+    inbound: Vec<(u64, u16)>,
+}
 
-    use procfs::net::{TcpState, tcp, tcp6};
+impl Sockets {
+    #[cfg(target_os = "linux")]
+    pub fn snapshot() -> Self {
+        use procfs::net::{TcpState, tcp, tcp6};
+
+        let sockets: Vec<_> = [tcp(), tcp6()].into_iter().flatten().flatten().collect();
+        let in_state = |state: TcpState| {
+            let matching = sockets.iter().filter(move |socket| socket.state == state);
+            matching.map(|socket| (socket.inode, socket.local_address.port()))
+        };
+        let listening: HashMap<u64, u16> = in_state(TcpState::Listen).collect();
+ let ports: HashSet<&u16> = listening.values().collect();
+        let inbound = in_state(TcpState::Established).filter(|(_, port)| ports.contains(port));
+        Sockets {
+            inbound: inbound.collect(), listening,
+        }
+    }
+
+    #[cfg(not(target_os = "linux"))]
+    pub fn snapshot() -> Self {
+        Sockets::default()
+    }
+
+    pub fn inbound_connections(&self, processes: &[ProcessId]) -> usize {
+        let held = held_by(processes);
+        let inbound = self.inbound.iter();
+        inbound.filter(|(inode, _)| held.contains(inode)).count()
+    }
+
+    pub fn has_client_on(&self, port: u16) -> bool {
+        self.inbound.iter().any(|(_, local)| *local == port)
+    }
+
+    /// `None` when that cannot be told.
+    pub fn listening_ports(&self, processes: &[ProcessId]) -> Option<Vec<u16>> {
+        let held = held_by(processes);
+        // Every worker holds sockets to the daemon, so none means that its files cannot be read.
+        (!held.is_empty()).then(|| held.iter().filter_map(|inode| self.listening.get(inode).copied()).collect())
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn held_by(processes: &[ProcessId]) -> HashSet<u64> {
     use procfs::process::{FDTarget, Process};
 
-    let sockets: Vec<_> = [tcp(), tcp6()].into_iter().flatten().flatten().collect();
-    let in_state = |state: TcpState| sockets.iter().filter(move |socket| socket.state == state);
-    let listening: HashSet<u16> = in_state(TcpState::Listen)
-        .map(|socket| socket.local_address.port())
-        .collect();
-    let inbound: HashSet<u64> = in_state(TcpState::Established)
-        .filter(|socket| listening.contains(&socket.local_address.port()))
-        .map(|socket| socket.inode)
-        .collect();
     let descriptors = processes
         .iter()
         .filter_map(|process| Process::new(process.pid as i32).ok()?.fd().ok());
+    let inode = |target| match target {
+        FDTarget::Socket(inode) => Some(inode),
+        _ => None,
+    };
     descriptors
         .flatten()
         .flatten()
-        .filter(|open| matches!(open.target, FDTarget::Socket(inode) if inbound.contains(&inode)))
-        .count()
+        .filter_map(|open| inode(open.target))
+        .collect()
 }
 
-/// Only Linux tells, so elsewhere a drain does not wait for connections.
 #[cfg(not(target_os = "linux"))]
-pub fn inbound_connections(_: &[ProcessId]) -> usize {
-    0
+fn held_by(_: &[ProcessId]) -> HashSet<u64> {
+    HashSet::new()
 }

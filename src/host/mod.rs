@@ -2,14 +2,20 @@
 
 mod connections;
 mod firmware;
+mod process_reader;
 mod processes;
 mod resources;
 mod usage;
+mod users;
 
 use std::path::{Path, PathBuf};
 
-pub use connections::inbound_connections;
+pub use connections::Sockets;
 pub use firmware::firmware_cloud;
+#[cfg(test)]
+pub use process_reader::Process;
+pub use process_reader::{command_line, one as process, variable};
+pub use users::{Account, account};
 pub use processes::{ProcessId, ProcessTable};
 pub use resources::{cpus, memory};
 pub use usage::{Sampler, Usage};

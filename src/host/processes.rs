@@ -1,23 +1,15 @@
 //! Processes: who they are and what they have started.
 
 use std::collections::HashMap;
-use std::path::Path;
-use std::sync::LazyLock;
 
 use nix::sys::signal::{Signal, kill};
 use serde::{Deserialize, Serialize};
-use sysinfo::{
-    Pid, Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind,
-};
 
-use super::read_trimmed;
-
-static BOOT: LazyLock<String> = LazyLock::new(|| {
-    read_trimmed(Path::new("/proc/sys/kernel/random/boot_id")).unwrap_or_default()
-});
+use super::process_reader::{self, Process};
+use crate::time::boot_id;
 
 /// Names one process for good: a pid alone is reused.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub pid: u32,
     /// Seconds from boot, which a step of the clock does not change.
@@ -26,105 +18,94 @@ pub struct ProcessId {
 }
 
 impl ProcessId {
-    pub fn of(pid: u32) -> Option<Self> {
-        ProcessTable::read(ProcessesToUpdate::Some(&[Pid::from_u32(pid)]), bare()).id_of(pid)
-    }
-
-    pub fn is_alive(&self) -> bool {
-        Self::of(self.pid).as_ref() == Some(self)
-    }
-
-    pub fn kill(&self) {
-        if self.is_alive() {
-            kill(nix::unistd::Pid::from_raw(self.pid as i32), Signal::SIGKILL).ok();
+    pub fn new(pid: u32, started: u64) -> Self {
+        ProcessId {
+            pid,
+            started,
+            boot: boot_id().to_owned(),
         }
     }
 
-    pub fn command_line(&self) -> String {
-        let pid = Pid::from_u32(self.pid);
-        let table = ProcessTable::read(
-            ProcessesToUpdate::Some(&[pid]),
-            bare().with_cmd(UpdateKind::Always),
-        );
-        table
-            .system
-            .process(pid)
-            .map(|process| process.cmd().join(" ".as_ref()))
-            .unwrap_or_default()
-            .to_string_lossy()
-            .into()
+    pub fn of(pid: u32) -> Option<Self> {
+        process_reader::one(pid).map(|process| process.id)
+    }
+
+    pub fn details(&self) -> Option<Process> {
+        process_reader::one(self.pid).filter(|process| process.id == *self)
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.details().is_some()
+    }
+
+    /// Does nothing once the pid is another process's.
+    pub fn signal(&self, signal: Signal) {
+        if self.is_alive() {
+            kill(nix::unistd::Pid::from_raw(self.pid as i32), signal).ok();
+        }
+    }
+
+    pub fn is_of_this_boot(&self) -> bool {
+        self.boot == boot_id()
     }
 }
 
-fn bare() -> ProcessRefreshKind {
-    ProcessRefreshKind::nothing().without_tasks()
-}
-
-fn is_running(process: &Process) -> bool {
-    !matches!(
-        process.status(),
-        ProcessStatus::Zombie | ProcessStatus::Dead
-    )
-}
-
 /// The processes that ran at one moment.
-pub struct ProcessTable {
-    system: System,
-    boot_time: u64,
+#[derive(Default)]
+pub struct ProcessTable(Vec<Process>);
+
+impl FromIterator<Process> for ProcessTable {
+    fn from_iter<T: IntoIterator<Item = Process>>(processes: T) -> Self {
+        ProcessTable(processes.into_iter().collect())
+    }
 }
 
 impl ProcessTable {
     pub fn snapshot() -> Self {
-        Self::read(ProcessesToUpdate::All, bare())
+        ProcessTable(process_reader::all())
     }
 
-    fn read(which: ProcessesToUpdate, details: ProcessRefreshKind) -> Self {
-        let mut system = super::system();
-        system.refresh_processes_specifics(which, true, details);
-        ProcessTable {
-            system,
-            boot_time: System::boot_time().unwrap_or_default(),
+    pub fn contains(&self, id: &ProcessId) -> bool {
+        self.0.iter().any(|process| process.id == *id)
+    }
+
+    pub fn children_of(&self, parent: u32) -> impl Iterator<Item = &Process> {
+        let all = self.0.iter();
+        all.filter(move |process| process.parent == parent)
+    }
+
+    /// The roots that live, and all they have started. A session counts too, since a child whose parent died stays in it.
+    pub fn trees<'a>(&self, roots: impl IntoIterator<Item = &'a ProcessId>) -> Vec<ProcessId> {
+        let mut unvisited: Vec<&ProcessId> = roots
+            .into_iter()
+            .filter(|root| self.contains(root))
+            .collect();
+        if unvisited.is_empty() {
+            return Vec::new();
         }
-    }
-
-    fn id_of(&self, pid: u32) -> Option<ProcessId> {
-        let process = self
-            .system
-            .process(Pid::from_u32(pid))
-            .filter(|process| pid != 0 && is_running(process))?;
-        Some(ProcessId {
-            pid,
-            started: process.start_time().saturating_sub(self.boot_time),
-            boot: BOOT.clone(),
-        })
-    }
-
-    pub fn contains(&self, process: &ProcessId) -> bool {
-        self.id_of(process.pid).as_ref() == Some(process)
-    }
-
-    /// The roots and all they have started. A session counts too, since a child whose parent died stays in it.
-    pub fn trees(&self, roots: impl IntoIterator<Item = u32>) -> Vec<ProcessId> {
-        let mut children: HashMap<u32, Vec<u32>> = HashMap::new();
-        for (pid, process) in self.system.processes() {
-            for owner in [process.parent(), process.session_id()]
-                .into_iter()
-                .flatten()
-            {
-                children
-                    .entry(owner.as_u32())
-                    .or_default()
-                    .push(pid.as_u32());
+        let mut children: HashMap<u32, Vec<&ProcessId>> = HashMap::new();
+        for process in &self.0 {
+            for owner in [process.parent, process.session] {
+                children.entry(owner).or_default().push(&process.id);
             }
         }
-        let mut unvisited: Vec<u32> = roots.into_iter().collect();
         let mut found = Vec::new();
-        while let Some(pid) = unvisited.pop() {
-            if let Some(process) = self.id_of(pid).filter(|process| !found.contains(process)) {
-                found.push(process);
-                unvisited.extend(children.remove(&pid).unwrap_or_default());
+        while let Some(id) = unvisited.pop() {
+            if !found.contains(id) {
+                found.push(id.clone());
+                unvisited.extend(children.remove(&id.pid).unwrap_or_default());
             }
         }
         found
+    }
+
+    /// What is left of the session that `leader` began. Its number is not given out again while any of it lives.
+    pub fn session_of(&self, leader: &ProcessId) -> Vec<ProcessId> {
+        let is_anothers = |process: &Process| process.id.pid == leader.pid && process.id != *leader;
+        if !leader.is_of_this_boot() || self.0.iter().any(is_anothers) {
+            return Vec::new();
+        }
+        let members = self.0.iter().filter(|process| process.session == leader.pid);
+        self.trees(members.map(|process| &process.id))
     }
 }

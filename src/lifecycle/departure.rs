@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Cause, Facts, Stage, Target, Transition};
-use crate::time::{Time, seconds};
+use crate::time::{Moment, seconds};
 
-const DEFAULT_DEREGISTRATION_DELAY: Duration = seconds(300);
+
 /// After this long, an API that keeps saying "in service" outweighs the metadata.
 const CONTRADICTION: Duration = seconds(60);
 /// A hook holds the instance at least this long, so one failed poll need not start the drain.
@@ -18,17 +18,17 @@ const SHORTEST_WAITS: Duration = seconds(5);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Departure {
     pub cause: Cause,
-    since: Time,
+    since: Moment,
     /// Whether the metadata has shown it.
     announced: bool,
     /// False while the load balancer may still send requests.
     pub must_drain: bool,
     /// Set when no hook is known to hold the instance.
-    pub deadline: Option<Time>,
+    pub deadline: Option<Moment>,
 }
 
 impl Departure {
-    pub fn into_warm_pool(now: Time) -> Self {
+    pub fn into_warm_pool(now: Moment) -> Self {
         Departure {
             cause: Cause::WarmPool,
             since: now,
@@ -39,7 +39,7 @@ impl Departure {
     }
 
     /// `served` is whether the instance has ever been in service.
-    pub fn follow(current: Option<Self>, facts: &Facts, served: bool, now: Time) -> Option<Self> {
+    pub fn follow(current: Option<Self>, facts: &Facts, served: bool, now: Moment) -> Option<Self> {
         let by_target = target_signal(facts, served);
         let signal = stage_signal(facts, served).or(by_target);
         let mut departure = match (current, signal) {
@@ -69,7 +69,7 @@ impl Departure {
             .is_some()
     }
 
-    fn time_the_drain(&mut self, facts: &Facts, now: Time) {
+    fn time_the_drain(&mut self, facts: &Facts, now: Moment) {
         let read_since = facts.stage.is_some_and(|reading| reading.at >= self.since);
         let hooked = facts
             .hooks
@@ -94,7 +94,8 @@ impl Departure {
                 } else {
                     Duration::ZERO
                 };
-                let end = self.since + delay.unwrap_or(DEFAULT_DEREGISTRATION_DELAY).max(least);
+                // A delay that is unknown may be none at all, and a late drain is no drain.
+ let end = self.since + delay.unwrap_or_default().max(least);
                 if now + facts.stop_budget >= end {
                     self.must_drain = true;
                     self.deadline =

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Hook;
-use crate::time::Time;
+use crate::time::Moment;
 
 /// Three answers, kept apart: only `Present` can drain, and only `Absent` can undo.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,9 +33,8 @@ impl<T> From<Option<T>> for Seen<T> {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Interruption {
-    /// `terminate`, `stop` or `hibernate`.
-    pub action: String,
-    pub at: Time,
+    pub hibernates: bool,
+    pub at: Moment,
     /// `at`, as the cloud wrote it.
     pub at_text: String,
     /// The most warning that this kind of notice gives.
@@ -79,12 +78,12 @@ pub enum Stage {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Reading<T> {
     pub value: T,
-    pub since: Time,
-    pub at: Time,
+    pub since: Moment,
+    pub at: Moment,
 }
 
 impl<T: PartialEq> Reading<T> {
-    pub fn after(previous: Option<Self>, value: T, at: Time) -> Self {
+    pub fn after(previous: Option<Self>, value: T, at: Moment) -> Self {
         let since = previous
             .filter(|previous| previous.value == value)
             .map_or(at, |previous| previous.since);
@@ -99,7 +98,11 @@ pub struct Balancing {
     pub target_groups: Vec<String>,
     /// Whether there are any that we cannot.
     pub others: bool,
-    /// How long the cloud drains them at scale-in, when that is known.
+    /// A Network Load Balancer opens new connections for minutes after a deregistration.
+ pub has_network_balancer: bool,
+ /// Whether the group replaces an instance that fails their health checks.
+ pub replaces_unhealthy: bool,
+ /// The cloud drains them at least this long at scale-in: the longest delay that could be read.
     pub delay: Option<Duration>,
     /// Why the delay could not be read.
     pub delay_fault: Option<String>,
@@ -114,7 +117,7 @@ impl Balancing {
 #[derive(Clone, Debug, Default)]
 pub struct Facts {
     pub interruption: Seen<Interruption>,
-    /// The advice's own time, which tells one piece of advice from the next.
+    /// The time that the advice had when it first appeared, which tells one episode from the next.
     pub rebalance: Seen<String>,
     /// The last target read. A failure to read it changes nothing.
     pub target: Option<Reading<Target>>,
@@ -130,7 +133,7 @@ pub struct Facts {
     /// How long stopping the apps may take.
     pub stop_budget: Duration,
     /// When the last running task reaches its timeout.
-    pub tasks_end: Option<Time>,
+    pub tasks_end: Option<Moment>,
 }
 
 impl Facts {
@@ -140,6 +143,12 @@ impl Facts {
 
     pub fn last_stage(&self) -> Option<Stage> {
         self.stage.map(|reading| reading.value)
+    }
+
+    /// Whether a balancer sends requests here, or cannot be ruled out.
+    pub fn may_be_balanced(&self) -> bool {
+        let in_group = self.last_stage().map_or(self.target.is_some(), |stage| stage != Stage::Outside);
+        in_group && self.balancing.as_ref().is_none_or(Balancing::exists)
     }
 
     /// The stage, unless the API has since stopped answering.

@@ -11,7 +11,7 @@ use super::{
     Answer, Facts, FailureResult, Hook, HookCall, HookSetting, Stage, Target, Transition, Verdict,
     choose_hooks,
 };
-use crate::time::Time;
+use crate::time::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -95,17 +95,21 @@ impl Rules {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Drain {
     /// Also names the drain.
-    pub started: Time,
+    pub started: Moment,
     pub cause: Cause,
     pub finished: bool,
     /// Our own bound, which a running task may push back.
-    own_bound: Time,
+    own_bound: Moment,
     /// The cloud's bound, which only ever comes forward.
-    cloud_bound: Option<Time>,
+    cloud_bound: Option<Moment>,
 }
 
 impl Drain {
-    pub fn deadline(&self) -> Time {
+ /// Only this one may cut an app's grace short.
+ pub fn cloud_deadline(&self) -> Option<Moment> { self.cloud_bound }
+
+
+    pub fn deadline(&self) -> Moment {
         self.cloud_bound
             .map_or(self.own_bound, |bound| bound.min(self.own_bound))
     }
@@ -133,7 +137,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub fn step(&mut self, facts: &Facts, rules: &Rules, now: Time) -> Vec<HookCall> {
+    pub fn step(&mut self, facts: &Facts, rules: &Rules, now: Moment) -> Vec<HookCall> {
         self.served |= facts.target() == Some(Target::InService)
             || matches!(
                 facts.current_stage(),
@@ -148,7 +152,7 @@ impl Machine {
         self.hook_calls(facts, rules, now)
     }
 
-    pub fn answered(&mut self, call: &HookCall, answer: Answer, now: Time) {
+    pub fn answered(&mut self, call: &HookCall, answer: Answer, now: Moment) {
         if let Some(wait) = &mut self.wait {
             wait.answered(call, answer, now);
         }
@@ -158,7 +162,7 @@ impl Machine {
         self.drain
     }
 
-    pub fn drain_finished(&mut self, started: Time) {
+    pub fn drain_finished(&mut self, started: Moment) {
         if let Some(drain) = self.drain.as_mut().filter(|drain| drain.started == started) {
             drain.finished = true;
         }
@@ -244,7 +248,7 @@ impl Machine {
             .filter(|_| rules.drain_on_rebalance);
     }
 
-    fn follow_wait(&mut self, facts: &Facts, rules: &Rules, now: Time) {
+    fn follow_wait(&mut self, facts: &Facts, rules: &Rules, now: Moment) {
         if let Some(stage) = facts.current_stage()
             && self.wait.as_ref().is_none_or(|wait| wait.stage != stage)
         {
@@ -275,7 +279,7 @@ impl Machine {
         }
     }
 
-    fn plan_drain(&mut self, facts: &Facts, rules: &Rules, now: Time) {
+    fn plan_drain(&mut self, facts: &Facts, rules: &Rules, now: Moment) {
         let departure = self
             .departure
             .as_ref()
@@ -323,7 +327,7 @@ impl Machine {
         let enough = now + facts.stop_budget;
         drain.own_bound = match facts.tasks_end {
             Some(end) if held && !drain.finished => drain.own_bound.max(end + facts.stop_budget),
-            // Time that the module spent dead is not the apps' fault.
+            // Moment that the module spent dead is not the apps' fault.
             _ if !self.has_stepped && self.drain.is_some() && now >= drain.own_bound => enough,
             _ => drain.own_bound.min(usual.max(enough)),
         };
@@ -331,14 +335,13 @@ impl Machine {
     }
 
     /// When a terminate wait ends whatever we do.
-    fn hook_expiry(&self, facts: &Facts, rules: &Rules) -> Option<Time> {
+    fn hook_expiry(&self, facts: &Facts, rules: &Rules) -> Option<Moment> {
         let wait = self
             .wait
             .as_ref()
             .filter(|wait| wait.transition == Transition::Terminate)?;
-        if !rules.our_hooks(facts, wait.transition).is_empty() {
-            return wait.expires();
-        }
+        let ours = rules.our_hooks(facts, wait.transition);
+ if !ours.is_empty() { let limits = ours.iter().filter_map(|hook| Some(wait.since + hook.longest_hold?)); return limits.chain(wait.expires()).min(); }
         let others = facts
             .hooks
             .iter()
@@ -347,7 +350,7 @@ impl Machine {
         others.map(|hook| wait.since + hook.timeout).min()
     }
 
-    fn hook_calls(&mut self, facts: &Facts, rules: &Rules, now: Time) -> Vec<HookCall> {
+    fn hook_calls(&mut self, facts: &Facts, rules: &Rules, now: Moment) -> Vec<HookCall> {
         // A stored wait may be over: the API has to confirm it first.
         let Some(wait) = self.wait.as_mut().filter(|_| facts.stage.is_some()) else {
             return Vec::new();

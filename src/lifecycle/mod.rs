@@ -6,7 +6,7 @@ mod facts;
 mod hooks;
 mod machine;
 mod notice;
-mod plan;
+
 mod readiness;
 #[cfg(test)]
 mod simulation;
@@ -17,8 +17,8 @@ mod wait;
 pub use barrier::{Barrier, Peer, batch_barrier};
 pub use facts::{Balancing, Facts, Interruption, Reading, Seen, Stage, Target};
 pub use hooks::{FailureResult, Hook, HookSetting, Transition, Verdict, choose_hooks};
-pub use machine::{Cause, Machine, Phase, Rules};
+pub use machine::{Cause, Drain, Machine, Phase, Rules};
 pub use notice::is_stale;
-pub use plan::{Needs, Plan, TurnedAway, settle_time};
+
 pub use readiness::{AppHealth, Health, unready_reason};
 pub use wait::{Answer, Hold, HookCall, Request};

@@ -5,20 +5,20 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Interruption, Seen};
-use crate::time::{Time, seconds};
+use crate::time::{Moment, seconds};
 
 /// A notice's time is approximate, so one that is still posted counts for this long after it.
 const STALE_AFTER: Duration = seconds(120);
 const SHORTEST_WARNING: Duration = seconds(5);
 
-pub fn is_stale(notice: &Interruption, now: Time) -> bool {
+pub fn is_stale(notice: &Interruption, now: Moment) -> bool {
     now.since(notice.at) > STALE_AFTER
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Spot {
     /// Fixed at first sight: a notice's time may move on with every read.
-    pub deadline: Option<Time>,
+    pub deadline: Option<Moment>,
     pub hibernates: bool,
     /// The time of the notice last seen.
     seen: String,
@@ -27,7 +27,7 @@ pub struct Spot {
 }
 
 impl Spot {
-    pub fn follow(&mut self, seen: &Seen<Interruption>, now: Time) {
+    pub fn follow(&mut self, seen: &Seen<Interruption>, now: Moment) {
         let notice = seen
             .present()
             .filter(|notice| self.outlived.as_ref() != Some(&notice.at_text));
@@ -39,7 +39,7 @@ impl Spot {
                         .at
                         .clamp(now + SHORTEST_WARNING, now + notice.longest_warning),
                 );
-                self.hibernates = notice.action == "hibernate";
+                self.hibernates = notice.hibernates;
             }
         }
         let patience = if *seen == Seen::Absent {

@@ -23,15 +23,13 @@ pub enum Health {
 
 #[derive(Clone, Debug)]
 pub struct AppHealth {
-    pub name: String,
+    pub id: String,
     pub health: Health,
 }
 
-/// `None` when the instance is ready.
-pub fn unready_reason(apps: &[AppHealth], required: &[String]) -> Option<String> {
-    if let Some(missing) = required
-        .iter()
-        .find(|name| apps.iter().all(|app| app.name != **name))
+/// `None` when the instance is ready. `missing` is a required app that does not exist.
+pub fn unready_reason(apps: &[AppHealth], missing: Option<&String>) -> Option<String> {
+    if let Some(missing) = missing
     {
         return Some(format!("the required app {missing:?} does not exist"));
     }
@@ -39,7 +37,7 @@ pub fn unready_reason(apps: &[AppHealth], required: &[String]) -> Option<String>
         return Some("no app is running".into());
     }
     apps.iter()
-        .find_map(|AppHealth { name, health }| match health {
+        .find_map(|AppHealth { id: name, health }| match health {
             Health::Down(how) => Some(format!("{name:?} {how}")),
             Health::Probed {
                 answers: 0,
@@ -59,7 +57,7 @@ pub fn unready_reason(apps: &[AppHealth], required: &[String]) -> Option<String>
 #[test]
 fn readiness_needs_a_running_app_the_required_ones_and_two_answers() {
     let app = |health| AppHealth {
-        name: "web".into(),
+        id: "web".into(),
         health,
     };
     let probed = |answers| {
@@ -69,14 +67,14 @@ fn readiness_needs_a_running_app_the_required_ones_and_two_answers() {
         })
     };
     assert_eq!(
-        unready_reason(&[probed(2), app(Health::Stopped)], &["web".into()]),
+        unready_reason(&[probed(2), app(Health::Stopped)], None),
         None
     );
-    assert!(unready_reason(&[probed(1)], &[]).is_some());
-    assert!(unready_reason(&[app(Health::Stopped)], &[]).is_some());
-    assert!(unready_reason(&[probed(2), app(Health::Down("crashed"))], &[]).is_some());
+    assert!(unready_reason(&[probed(1)], None).is_some());
+    assert!(unready_reason(&[app(Health::Stopped)], None).is_some());
+    assert!(unready_reason(&[probed(2), app(Health::Down("crashed"))], None).is_some());
     assert!(
-        unready_reason(&[probed(2)], &["api".into()])
+        unready_reason(&[probed(2)], Some(&"api".into()))
             .unwrap()
             .contains("api")
     );

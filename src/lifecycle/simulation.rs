@@ -4,19 +4,19 @@ use fastrand::Rng;
 
 use super::tests::{notice, rules};
 use super::*;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, seconds};
 
 const LIVES: u64 = 10_000;
 const TICK: std::time::Duration = seconds(5);
 
 struct Life {
     random: Rng,
-    now: Time,
+    now: Moment,
     stage: Stage,
     target: Target,
     notice: Option<Interruption>,
     /// Until when the last notice may keep the instance drained.
-    notice_counts_until: Time,
+    notice_counts_until: Moment,
     asked: bool,
     /// Whether its time in service has outlasted the faults. Only then can it go back to the warm pool.
     served: bool,
@@ -24,7 +24,7 @@ struct Life {
     /// Whether the cloud has begun a departure since the machine was last seen not to be going.
     departed: bool,
     /// The drain that the model driver works on, and the ticks that it still needs.
-    work: Option<(Time, u32)>,
+    work: Option<(Moment, u32)>,
     completions: u32,
     machine: Machine,
     facts: Facts,
@@ -55,11 +55,11 @@ impl Life {
         };
         Life {
             random,
-            now: Time(1_000_000_000),
+            now: Moment(1_000_000_000),
             stage,
             target,
             notice: None,
-            notice_counts_until: Time(0),
+            notice_counts_until: Moment(0),
             asked: false,
             served: false,
             ready: false,

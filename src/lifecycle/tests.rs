@@ -1,7 +1,7 @@
 //! Short stories about the machine, on a hand-advanced clock.
 
 use super::*;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, seconds};
 
 pub fn rules() -> Rules {
     Rules {
@@ -14,11 +14,11 @@ pub fn rules() -> Rules {
     }
 }
 
-pub fn notice(at: Time) -> Interruption {
+pub fn notice(at: Moment) -> Interruption {
     Interruption {
-        action: "terminate".into(),
+        hibernates: false,
         at,
-        at_text: at.to_string(),
+        at_text: at.0.to_string(),
         longest_warning: seconds(120),
     }
 }
@@ -26,7 +26,7 @@ pub fn notice(at: Time) -> Interruption {
 struct Story {
     machine: Machine,
     facts: Facts,
-    now: Time,
+    now: Moment,
 }
 
 impl Story {
@@ -43,7 +43,7 @@ impl Story {
         let mut story = Story {
             machine: Machine::default(),
             facts,
-            now: Time(1_000_000),
+            now: Moment(1_000_000),
         };
         story
             .target(Target::InService)
@@ -121,9 +121,8 @@ fn apps_serve_until_the_wait_state() {
 #[test]
 fn without_the_api_the_drain_ends_with_the_deregistration_delay() {
     let mut story = Story::in_service();
-    story.facts.api_answers = false;
-    assert_eq!(
-        story.target(Target::Terminated).phase_after(0),
+    story.facts.balancing = Some(Balancing { delay: Some(seconds(300)), ..Balancing::default() });
+ story.facts.api_answers = false; assert_eq!( story.target(Target::Terminated).phase_after(0),
         Phase::Leaving
     );
     assert_eq!(story.phase_after(289), Phase::Leaving);
@@ -255,4 +254,20 @@ fn one_failed_poll_does_not_start_a_drain_that_a_hook_will_hold() {
         [story.phase_after(10), story.phase_after(10)],
         [Phase::Leaving, Phase::Draining]
     );
+}
+
+#[test]
+fn with_no_hook_and_an_unknown_delay_the_drain_begins_at_once() {
+    let mut story = Story::in_service();
+    story.facts.hooks = Some(Vec::new());
+    assert_eq!(story.stage(Stage::Leaving).phase_after(0), Phase::Draining);
+}
+
+#[test]
+fn a_task_extends_a_drain_no_further_than_the_hooks_global_timeout() {
+    let mut story = Story::in_service();
+    story.facts.hooks.as_mut().unwrap()[1].longest_hold = Some(seconds(3000));
+    story.facts.tasks_end = Some(story.now + seconds(9000));
+    story.stage(Stage::LeaveWait).after(0);
+    assert_eq!(story.time_left(), 3000);
 }

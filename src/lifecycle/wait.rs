@@ -6,18 +6,18 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Hook, Stage, Transition, Verdict};
-use crate::time::{Time, millis, seconds};
+use crate::time::{Moment, millis, seconds};
 
 const LONGEST_BEAT: Duration = seconds(60);
 const LONGEST_RETRY: Duration = seconds(30);
 /// "No active action" may mean too early, but another's hook can also hold the wait long after ours has ended.
 const MOST_REFUSALS: u32 = 20;
-const UNTIL_ANSWERED: Time = Time(i64::MAX);
+const UNTIL_ANSWERED: Moment = Moment(i64::MAX);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Request {
     /// Carries the time until which we may need the instance held.
-    Heartbeat(Time),
+    Heartbeat(Moment),
     Complete(Verdict),
 }
 
@@ -26,14 +26,14 @@ pub struct HookCall {
     pub hook: Hook,
     pub request: Request,
     /// Names the wait, so that a late answer cannot touch the next one.
-    pub wait: Time,
+    pub wait: Moment,
 }
 
 /// How far a hook can be relied on to hold the instance.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Hold {
     Extendable,
-    Until(Time),
+    Until(Moment),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -51,15 +51,15 @@ pub enum Answer {
 struct Progress {
     done: bool,
     /// When the hook lets go, if heartbeats cannot put that off.
-    expires: Option<Time>,
+    expires: Option<Moment>,
     #[serde(skip)]
-    held_at: Option<Time>,
+    held_at: Option<Moment>,
     #[serde(skip)]
-    failing_since: Option<Time>,
+    failing_since: Option<Moment>,
     #[serde(skip)]
-    next_beat: Time,
+    next_beat: Moment,
     #[serde(skip)]
-    next_completion: Time,
+    next_completion: Moment,
     #[serde(skip)]
     failures: u32,
     #[serde(skip)]
@@ -78,13 +78,13 @@ pub enum Readiness {
 pub struct Wait {
     pub stage: Stage,
     pub transition: Transition,
-    pub since: Time,
+    pub since: Moment,
     pub readiness: Readiness,
     hooks: BTreeMap<String, Progress>,
 }
 
 impl Wait {
-    pub fn begin(stage: Stage, served: bool, now: Time) -> Option<Self> {
+    pub fn begin(stage: Stage, served: bool, now: Moment) -> Option<Self> {
         let transition = match stage {
             Stage::LaunchWait => Transition::Launch,
             Stage::WarmWait if !served => Transition::Launch,
@@ -104,7 +104,7 @@ impl Wait {
         !self.hooks.is_empty()
     }
 
-    pub fn expires(&self) -> Option<Time> {
+    pub fn expires(&self) -> Option<Moment> {
         self.hooks
             .values()
             .filter_map(|progress| progress.expires)
@@ -116,15 +116,15 @@ impl Wait {
         &mut self,
         hook: &Hook,
         verdict: Option<Verdict>,
-        needed_until: Time,
-        now: Time,
+        needed_until: Moment,
+        now: Moment,
     ) -> Option<HookCall> {
         let progress = self.hooks.entry(hook.name.clone()).or_default();
         let request = match verdict {
             _ if progress.done => return None,
             Some(verdict) if now >= progress.next_completion => {
                 progress.next_completion = UNTIL_ANSWERED;
-                if progress.next_beat == Time::default() {
+                if progress.next_beat == Moment::default() {
                     progress.next_beat = now + seconds(1);
                 }
                 Request::Complete(verdict)
@@ -142,7 +142,7 @@ impl Wait {
         })
     }
 
-    pub fn answered(&mut self, call: &HookCall, answer: Answer, now: Time) {
+    pub fn answered(&mut self, call: &HookCall, answer: Answer, now: Moment) {
         let Some(progress) = self
             .hooks
             .get_mut(&call.hook.name)

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -12,12 +13,13 @@ use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{App, Launch, frame, listing};
+use super::{App, NewWorker, entry, frame};
 use crate::home::Home;
+use crate::host;
 use crate::text::excerpt;
-use crate::time::{seconds, spoken};
+use crate::time::{Time, millis, seconds, spoken};
 
-const LIST_TIMEOUT: Duration = seconds(10);
+const LIST_TIMEOUT: Duration = seconds(30);
 /// On top of the app's own `kill_timeout` or `listen_timeout`.
 const CHANGE_TIMEOUT: Duration = seconds(30);
 
@@ -28,12 +30,47 @@ pub struct Pm2Error {
     cause: String,
 }
 
+/// What the daemon's own environment sets for apps that do not.
+#[derive(Clone, Copy, Debug)]
+pub struct Defaults {
+    pub kill_timeout: Duration,
+    pub listen_timeout: Duration,
+    pub stop_signal: Signal,
+}
+
+impl Default for Defaults {
+    fn default() -> Self {
+        Defaults {
+            kill_timeout: millis(1600),
+            listen_timeout: millis(3000),
+            stop_signal: Signal::SIGINT,
+        }
+    }
+}
+
+impl Defaults {
+    fn read(report: &str) -> serde_json::Result<Self> {
+        let report: Value = serde_json::from_str(report)?;
+        let variable = |name: &str| report["env"][name].as_str().map(str::trim);
+        let time = |name| variable(name)?.parse().ok().map(millis);
+        let usual = Defaults::default();
+        Ok(Defaults {
+            kill_timeout: time("PM2_KILL_TIMEOUT").unwrap_or(usual.kill_timeout),
+            listen_timeout: time("PM2_GRACEFUL_LISTEN_TIMEOUT").unwrap_or(usual.listen_timeout),
+            stop_signal: variable("PM2_KILL_SIGNAL")
+                .and_then(|name| name.parse().ok())
+                .unwrap_or(usual.stop_signal),
+        })
+    }
+}
+
 type Waiting = Rc<RefCell<HashMap<Vec<u8>, oneshot::Sender<Vec<u8>>>>>;
 
 pub struct Pm2 {
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
     waiting: Waiting,
     calls: Cell<u64>,
+    defaults: Cell<Option<Defaults>>,
     pub daemon_pid: u32,
 }
 
@@ -56,7 +93,8 @@ impl Pm2 {
             .peer_cred()
             .ok()
             .and_then(|peer| peer.pid())
-            .unwrap_or_default() as u32;
+            .filter(|pid| *pid > 0)
+            .map_or_else(std::os::unix::process::parent_id, |pid| pid as u32);
         let (reader, mut writer) = stream.into_split();
         let (outgoing, mut queue) = mpsc::unbounded_channel::<Vec<u8>>();
         let waiting = Waiting::default();
@@ -86,6 +124,7 @@ impl Pm2 {
             outgoing,
             waiting,
             calls: Cell::new(0),
+            defaults: Cell::new(None),
             daemon_pid,
         })
     }
@@ -95,47 +134,79 @@ impl Pm2 {
         self.outgoing.closed().await;
     }
 
+    /// PM2's usual ones until the first list.
+    pub fn defaults(&self) -> Defaults {
+        self.defaults.get().unwrap_or_default()
+    }
+
     /// Apps and modules, each with its workers.
     pub async fn list(&self) -> Result<Vec<App>, Pm2Error> {
-        self.call(
-            "list its processes",
-            "getMonitorData",
-            json!({}),
-            LIST_TIMEOUT,
-            listing::apps,
-        )
-        .await
-    }
-
-    /// Kept apart from [`Self::list`], so that secrets are read only when a task needs them.
-    pub async fn launch_of(&self, app: &str) -> Result<Option<Launch>, Pm2Error> {
-        self.call(
-            "list its processes",
-            "getMonitorData",
-            json!({}),
-            LIST_TIMEOUT,
-            |json| listing::launch(json, app),
-        )
-        .await
-    }
-
-    pub async fn duplicate(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("add a worker", "duplicateProcessId", id, patience)
+        const ATTEMPT: &str = "list its processes";
+        if self.defaults.get().is_none() {
+            let report = self.call(ATTEMPT, "getReport", json!([{}]), LIST_TIMEOUT, Defaults::read);
+            self.defaults.set(Some(report.await?));
+        }
+        let identify = |pid| {
+            let process = host::process(pid).filter(|found| found.parent == self.daemon_pid)?;
+            Some((process.id, process.born))
+        };
+        let read = |json: &str| entry::apps(json, &self.defaults(), &identify);
+        self.call(ATTEMPT, "getMonitorData", json!([{}]), LIST_TIMEOUT, read)
             .await
     }
 
+    /// The daemon takes calls in order, so its answer also shows that it has begun on every earlier one.
+    pub async fn ping(&self) -> Result<(), Pm2Error> {
+        self.change("answer", "ping", json!([{}]), Duration::ZERO)
+            .await
+    }
+
+    pub async fn add(&self, app: &App, new: &NewWorker) -> Result<(), Pm2Error> {
+        let entry = app.entry_for(new, format!("{}:{}", self.daemon_pid, Time::now().0));
+        self.change("add a worker", "prepare", json!([entry]), app.listen_timeout)
+            .await
+    }
+
+    /// A watcher outlives its worker unless it is closed first, and would go on restarting the app.
     pub async fn delete(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("remove a worker", "deleteProcessId", id, patience)
+        const ATTEMPT: &str = "remove a worker";
+        let watcher = json!(["deleteProcessId", id]);
+        self.change(ATTEMPT, "stopWatch", watcher, Duration::ZERO)
+            .await?;
+        self.change(ATTEMPT, "deleteProcessId", json!([id]), patience)
             .await
+    }
+
+    /// Deletes a worker that may be starting or crashing, which PM2 could otherwise start again behind the deletion.
+    pub async fn discard(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
+        let for_good = json!({ "current_conf": { "autostart": false, "autorestart": false } });
+        let restart = json!([{ "id": id, "env": for_good }]);
+        self.change("stop a worker", "restartProcessId", restart, patience)
+            .await
+            .ok();
+        self.delete(id, patience).await
     }
 
     pub async fn stop(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("stop a worker", "stopProcessId", id, patience)
+        self.change("stop a worker", "stopProcessId", json!([id]), patience)
+            .await
+    }
+
+    /// Stops the worker that a reload has set aside for the one that now has this id.
+    pub async fn stop_predecessor(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
+        let old = json!([format!("_old_{id}")]);
+        self.change("stop a worker", "stopProcessId", old, patience)
             .await
     }
 
     pub async fn start(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
-        self.change("start a worker", "startProcessId", id, patience)
+        self.change("start a worker", "startProcessId", json!([id]), patience)
+            .await
+    }
+
+    pub async fn restart(&self, id: u64, patience: Duration) -> Result<(), Pm2Error> {
+        let restart = json!([{ "id": id }]);
+        self.change("restart a worker", "restartProcessId", restart, patience)
             .await
     }
 
@@ -143,25 +214,20 @@ impl Pm2 {
         &self,
         attempt: &'static str,
         method: &str,
-        id: u64,
+        arguments: Value,
         patience: Duration,
     ) -> Result<(), Pm2Error> {
-        self.call(
-            attempt,
-            method,
-            id.into(),
-            patience + CHANGE_TIMEOUT,
-            |_| Ok(()),
-        )
-        .await
+        let timeout = patience + CHANGE_TIMEOUT;
+        self.call(attempt, method, arguments, timeout, |_| Ok(()))
+            .await
     }
 
-    /// Sends exactly one argument: the daemon appends its callback unchecked, and restarts itself on an exception.
+    /// The number of arguments must be exact: the daemon appends its callback unchecked, and restarts itself on an exception.
     async fn call<T>(
         &self,
         attempt: &'static str,
         method: &str,
-        argument: Value,
+        arguments: Value,
         timeout: Duration,
         read: impl FnOnce(&str) -> serde_json::Result<T>,
     ) -> Result<T, Pm2Error> {
@@ -169,7 +235,7 @@ impl Pm2 {
         let id = format!("s:{}", self.calls.replace(self.calls.get() + 1)).into_bytes();
         let request = format!(
             "j:{}",
-            json!({ "type": "call", "method": method, "args": [argument] })
+            json!({ "type": "call", "method": method, "args": arguments })
         );
         let (caller, reply) = oneshot::channel();
         if self

@@ -1,8 +1,15 @@
 //! The PM2 daemon's socket protocol, and typed calls over it.
 
+mod app;
+mod bus;
 mod client;
+mod entry;
 mod frame;
-mod listing;
+mod identity;
+mod template;
 
-pub use client::Pm2;
-pub use listing::{App, Launch, Worker, WorkerState, is_pm2s_own};
+pub use app::{App, Code, Worker, WorkerState};
+pub use bus::follow_output;
+pub use client::{Defaults, Pm2, Pm2Error};
+pub use identity::AppKey;
+pub use template::{ NewWorker, Purpose, is_pm2s_own};

@@ -1,6 +1,10 @@
 //! How many workers an app should have, as a pure decision, and its replay over a recorded trace.
 
+pub mod growth;
 mod peak;
+mod proposal;
+pub mod rebalance;
+pub mod tune;
 mod policy;
 mod reason;
 mod replay;
@@ -8,6 +12,7 @@ mod replay;
 mod tests;
 pub mod trace;
 
-pub use policy::{Advice, Limits, Load, Policy, is_host_busy, spare_memory};
+pub use policy::{Limits, Load, Policy, is_host_busy, spare_memory};
+pub use proposal::Proposal;
 pub use reason::Reason;
-pub use replay::{Replay, Score, replay};
+pub use replay::{Replay, Score, in_cores, replay};

@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::time::Time;
+use crate::time::Moment;
 
 /// Keeps only the samples that no later one has matched, so they fall from front to back.
 #[derive(Clone, Debug, Default)]
-pub struct Peak(VecDeque<(Time, f64)>);
+pub struct Peak(VecDeque<(Moment, f64)>);
 
 impl Peak {
-    pub fn record(&mut self, value: f64, window: Duration, now: Time) {
+    pub fn record(&mut self, value: f64, window: Duration, now: Moment) {
         while self
             .0
             .pop_back_if(|(_, earlier)| *earlier <= value)

@@ -1,13 +1,14 @@
 //! The scaling policy. The thresholds say whether to move; the app's total CPU says how far.
 
+use std::cmp::Ordering;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::Reason;
+use super::{Proposal, Reason};
 use super::peak::Peak;
 use crate::settings::ScalingRules;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, seconds};
 
 /// Samples in a row that make a step, so that a blip makes none.
 const BUSY_SAMPLES: usize = 3;
@@ -25,6 +26,8 @@ const SHRINK_HEADROOM: f64 = 1.0 / 4.0;
 pub struct Load {
     pub workers: usize,
     pub warm: usize,
+ /// Those whose event loop is not turning, so that their CPU is no evidence of load.
+ pub silent: usize,
     pub total: f64,
     pub hottest: f64,
 }
@@ -75,45 +78,41 @@ pub fn spare_memory(total: u64, available: u64, promised: u64) -> u64 {
         .saturating_sub(promised)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Advice {
-    pub workers: usize,
-    pub reason: Reason,
-}
-
 /// One app's policy. Call [`Policy::advise`] once a second, and [`Policy::stepped`] when the advice is taken.
 ///
 /// The pauses are stored, so that a restart resets neither. The evidence is not.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Policy {
-    last_growth: Option<Time>,
-    pub last_step: Option<Time>,
+    last_growth: Option<Moment>,
+    pub last_step: Option<Moment>,
     #[serde(skip)]
-    watched_since: Option<Time>,
+    watched_since: Option<Moment>,
     #[serde(skip)]
     streaks: Streaks,
     #[serde(skip)]
     peak: Peak,
-}
+ /// Of the workers that the signals have proposed.
+ #[serde(skip)] signal_peak: Peak, }
 
 #[derive(Clone, Debug, Default)]
 struct Streaks {
     busy: usize,
     saturated: usize,
-    calm: usize,
+    is_calm: bool,
     /// The totals of the latest busy samples.
     busy_totals: [f64; BUSY_SAMPLES],
+    /// Samples in a row with every worker warm, and the means of the latest.
+    warm: usize,
+    warm_means: [f64; CALM_SAMPLES],
 }
 
 impl Policy {
-    pub fn advise(
-        &mut self,
-        load: &Load,
+    /// `others` are the proposals of the app's signals and schedule.
+ pub fn advise(&mut self, load: &Load, others: &[Proposal],
         rules: &ScalingRules,
         limits: &Limits,
-        now: Time,
-    ) -> Advice {
-        // A clock that was set back must not stretch a pause.
+        now: Moment) -> Proposal {
+        // Across a reboot only the wall clock carries these, and it may have been set back.
         for time in [
             &mut self.last_growth,
             &mut self.last_step,
@@ -125,62 +124,58 @@ impl Policy {
             *time = now.min(*time);
         }
         self.watched_since.get_or_insert(now);
-        let hold = |reason| Advice {
-            workers: load.workers,
-            reason,
-        };
+        
+        let own = self.own_proposal(load, rules, limits, now);
+        let numbered = others.iter().enumerate().map(|(index, other)| Proposal { source: Some(index), ..*other });
+        // Of equals, one that cannot be read explains most, and CPU least.
+        let weight = |proposal: &Proposal| (proposal.workers, proposal.reason == Reason::SignalUnreadable, proposal.source.is_some());
+        let winner = numbered.chain([own]).max_by_key(weight).unwrap_or(own);
+        let signals = others.iter().filter(|other| other.reason == Reason::Signal);
+        match signals.map(|signal| signal.workers).max() { Some(most) => self.signal_peak.record(most as f64, rules.min_seconds_to_release_worker, now), None => self.signal_peak = Peak::default() }
+
+        match winner.workers.cmp(&load.workers) {
+            Ordering::Greater => self.grow(winner, load, rules, limits, now),
+            Ordering::Equal => winner,
+            Ordering::Less => self.shrink(winner, load, rules, now),
+        }
+    }
+
+    /// CPU's, which keeps the present size unless the load has lasted; or the floor's.
+    fn own_proposal(&mut self, load: &Load, rules: &ScalingRules, limits: &Limits, now: Moment) -> Proposal {
+        let hold = |reason| Proposal::new(load.workers, reason);
         let Some(mean) = load.mean() else {
-            self.forget_streaks();
-            return hold(Reason::WarmingUp);
+            // A long request and a hang look alike until the worker is heard again, so the streaks wait.
+            if load.silent == 0 {
+                self.forget_streaks();
+            }
+            return hold(if load.silent == 0 { Reason::WarmingUp } else { Reason::Unhealthy });
         };
         self.observe(load, mean, rules, now);
 
         let is_calm = mean < rules.release_cpu_threshold;
         if load.workers < rules.floor() {
-            let limits = Limits {
-                is_host_busy: false,
-                ..*limits
-            };
-            self.grow(
-                Advice {
-                    workers: rules.floor(),
-                    reason: Reason::BelowFloor,
-                },
-                load,
-                rules,
-                &limits,
-                now,
-            )
+            Proposal::new(rules.floor(), Reason::BelowFloor)
         } else if self.streaks.busy >= BUSY_SAMPLES || self.streaks.saturated >= SATURATED_SAMPLES {
-            let workers = self.busy_size(load, rules, limits);
-            self.grow(
-                Advice {
-                    workers,
-                    reason: Reason::Busy,
-                },
-                load,
-                rules,
-                limits,
-                now,
-            )
-        } else if load.hottest >= rules.scale_cpu_threshold
-            && (is_calm || load.hottest >= 2.0 * mean)
-        {
+            match self.busy_size(load, rules, limits) {
+                _ if load.workers >= limits.ceiling => hold(Reason::Ceiling),
+                workers if workers <= load.workers => hold(Reason::WarmingUp),
+                _ if limits.is_host_busy => hold(Reason::HostBusy),
+                workers => Proposal::new(workers, Reason::Busy),
+            }
+        } else if load.hottest >= rules.scale_cpu_threshold && (is_calm || load.hottest >= 2.0 * mean) {
             hold(Reason::Imbalance)
         } else if is_calm && load.workers == rules.floor() {
             hold(Reason::Floor)
-        } else if self.streaks.calm >= CALM_SAMPLES {
-            self.shrink(load, rules, now)
+        } else if self.streaks.is_calm {
+            Proposal::new(rules.floor(), Reason::Calm)
+        } else if load.warm + load.silent < load.workers {
+            hold(Reason::WarmingUp)
         } else {
-            hold(if load.warm < load.workers {
-                Reason::WarmingUp
-            } else {
-                Reason::Steady
-            })
+            hold(Reason::Steady)
         }
     }
 
-    pub fn stepped(&mut self, grew: bool, now: Time) {
+    pub fn stepped(&mut self, grew: bool, now: Moment) {
         self.last_step = Some(now);
         self.last_growth = grew.then_some(now).or(self.last_growth);
         self.forget_streaks();
@@ -191,18 +186,20 @@ impl Policy {
         self.streaks = Streaks::default();
     }
 
-    fn observe(&mut self, load: &Load, mean: f64, rules: &ScalingRules, now: Time) {
+    fn observe(&mut self, load: &Load, mean: f64, rules: &ScalingRules, now: Moment) {
         let grow_at = rules.scale_cpu_threshold;
         let streaks = &mut self.streaks;
         let extend =
             |streak: &mut usize, holds: bool| *streak = if holds { *streak + 1 } else { 0 };
         extend(&mut streaks.busy, mean >= grow_at);
         extend(&mut streaks.saturated, mean >= grow_at.max(SATURATED_CPU));
-        let all_warm = load.warm == load.workers;
-        extend(
-            &mut streaks.calm,
-            mean < rules.release_cpu_threshold && load.hottest < grow_at && all_warm,
-        );
+        extend(&mut streaks.warm, load.warm == load.workers);
+        streaks.warm_means[streaks.warm % CALM_SAMPLES] = mean;
+        // Noisy load seldom stays under the threshold for every sample. The peak still sizes the step.
+        let lately = streaks.warm_means.iter().sum::<f64>() / CALM_SAMPLES as f64;
+        streaks.is_calm = streaks.warm >= CALM_SAMPLES
+            && mean.max(lately) < rules.release_cpu_threshold
+            && load.hottest < grow_at;
         match streaks.busy {
             0 => streaks.busy_totals = [0.0; BUSY_SAMPLES],
             busy => streaks.busy_totals[busy % BUSY_SAMPLES] = load.total,
@@ -230,65 +227,34 @@ impl Policy {
         seen.max(halfway_to_ceiling.min(BOLDEST_FACTOR * load.warm))
     }
 
-    fn grow(
-        &self,
-        wish: Advice,
-        load: &Load,
-        rules: &ScalingRules,
-        limits: &Limits,
-        now: Time,
-    ) -> Advice {
+    fn grow(&self, wish: Proposal, load: &Load, rules: &ScalingRules, limits: &Limits, now: Moment) -> Proposal {
+        let is_paused = self.last_growth.is_some_and(|grew| now.since(grew) < rules.min_seconds_to_add_worker);
         let reason = if load.workers >= limits.ceiling {
             Reason::Ceiling
-        } else if wish.workers <= load.workers {
-            Reason::WarmingUp
-        } else if limits.is_host_busy {
-            Reason::HostBusy
         } else if limits.room == 0 {
             Reason::Memory
-        } else if self
-            .last_growth
-            .is_some_and(|grew| now.since(grew) < rules.min_seconds_to_add_worker)
-        {
+        } else if is_paused {
             Reason::GrowPause
         } else {
-            let most = load
-                .workers
-                .saturating_add(longest_step(rules).min(limits.room))
-                .min(limits.ceiling);
-            return Advice {
-                workers: wish.workers.min(most),
-                ..wish
-            };
+            let most = load.workers.saturating_add(longest_step(rules).min(limits.room)).min(limits.ceiling);
+            return Proposal { workers: wish.workers.min(most), ..wish };
         };
-        Advice {
-            workers: load.workers,
-            reason,
-        }
+        wish.held(load.workers, reason)
     }
 
-    fn shrink(&self, load: &Load, rules: &ScalingRules, now: Time) -> Advice {
-        let least = load
-            .workers
-            .saturating_sub(longest_step(rules))
-            .max(rules.floor());
-        let workers = workers_for(self.peak.value(), SHRINK_HEADROOM, rules).max(least);
+    /// To the size that would have met every recent demand.
+    fn shrink(&self, wish: Proposal, load: &Load, rules: &ScalingRules, now: Moment) -> Proposal {
+        let workers = workers_for(self.peak.value(), SHRINK_HEADROOM, rules)
+            .max(self.signal_peak.value() as usize)
+            .max(wish.workers)
+            .max(load.workers.saturating_sub(longest_step(rules)));
         let quiet_since = self.last_step.max(self.watched_since).unwrap_or(now);
         if now.since(quiet_since) < rules.min_seconds_to_release_worker {
-            Advice {
-                workers: load.workers,
-                reason: Reason::ReleasePause,
-            }
+            wish.held(load.workers, Reason::ReleasePause)
         } else if workers >= load.workers {
-            Advice {
-                workers: load.workers,
-                reason: Reason::RecentPeak,
-            }
+            wish.held(load.workers, Reason::RecentPeak)
         } else {
-            Advice {
-                workers,
-                reason: Reason::Calm,
-            }
+            Proposal { workers, ..wish }
         }
     }
 }

@@ -35,9 +35,7 @@ pub enum Reason {
     ReleasePause,
     RecentPeak,
     BelowFloor,
-    Busy,
-    Calm,
-}
+    Busy, Calm, SharedName, IncrementVar, Down, Unhealthy, RollingOut, BadRelease, Signal, SignalUnreadable, Schedule, }
 
 impl Reason {
     /// Whether the settings or the host rule scaling out, whatever the load.
@@ -45,7 +43,7 @@ impl Reason {
         use Reason::*;
         matches!(
             self,
-            Off | ForkMode | Ignored | Disabled | BadSetting | OtherScaler | DefaultCeiling
+            Off | ForkMode | Ignored | Disabled | BadSetting | OtherScaler | DefaultCeiling | SharedName | IncrementVar
         )
     }
 
@@ -55,7 +53,16 @@ impl Reason {
         let release_pause = spoken(rules.min_seconds_to_release_worker);
         match self {
             Reason::Off => "scaling is off".into(),
-            Reason::ForkMode => "it runs in fork mode; only cluster mode can be scaled".into(),
+            Reason::ForkMode => "it runs in fork mode, which is scaled only with signals or a schedule, and if it listens on no port".into(),
+ Reason::SharedName => "another app has its name and namespace, and PM2 cannot tell them apart; rename one".into(),
+ Reason::IncrementVar => "increment_var makes each worker different, so it is scaled only with a pm2_autoscale block".into(),
+ Reason::Down => "it is down: PM2 has given up on it; see pm2 logs".into(),
+ Reason::Unhealthy => "a worker's event loop is not turning, so its CPU is no evidence of load".into(),
+ Reason::RollingOut => "a rollout is replacing its workers".into(),
+ Reason::BadRelease => "the code on disk was refused, and a new worker would run it; roll out a good release, or restart the app".into(),
+ Reason::Signal => "a signal sets its size".into(),
+ Reason::SignalUnreadable => "a signal cannot be read, so it does not shrink".into(),
+ Reason::Schedule => "its schedule sets its floor".into(),
             Reason::Ignored => "it is in ignore_apps".into(),
             Reason::Disabled => "its pm2_autoscale.is_enabled is false".into(),
             Reason::BadSetting => "held by a bad setting".into(),

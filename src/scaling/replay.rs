@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Limits, Load, Policy, is_host_busy};
 use crate::settings::ScalingRules;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, seconds};
 
 /// A new worker burns a core and serves nothing for this long.
 const BOOT_SECONDS: u64 = 2;
@@ -12,8 +12,7 @@ const PEAK_PERCENTILE: f64 = 0.999;
 
 /// One entry a second in each series.
 pub struct Replay {
-    /// In cores.
-    pub demand: Vec<f64>,
+    
     pub workers: Vec<u16>,
     pub serving: Vec<u16>,
     pub score: Score,
@@ -28,9 +27,8 @@ pub struct Score {
     pub steps: usize,
 }
 
-/// `rates` has one entry a second, and at least one above zero.
-pub fn replay(rates: Vec<f64>, cores: usize, peak_cores: f64, rules: &ScalingRules) -> Replay {
-    let demand = in_cores(rates, peak_cores);
+/// `demand` has the cores that each second needs.
+pub fn replay(demand: &[f64], cores: usize, rules: &ScalingRules) -> Replay {
     let mut policy = Policy::default();
     let mut ages: Vec<u64> = vec![u32::MAX.into()];
     let (mut workers, mut serving) = (
@@ -57,8 +55,8 @@ pub fn replay(rates: Vec<f64>, cores: usize, peak_cores: f64, rules: &ScalingRul
             room: usize::MAX,
             is_host_busy: is_host_busy(host_cpu, cores),
         };
-        let now = Time(0) + seconds(second as u64 + 1);
-        let advice = policy.advise(&load, rules, &limits, now);
+        let now = Moment(0) + seconds(second as u64 + 1);
+        let advice = policy.advise(&load, &[], rules, &limits, now);
 
         ages.iter_mut().for_each(|age| *age += 1);
         if advice.workers != ages.len() {
@@ -75,16 +73,15 @@ pub fn replay(rates: Vec<f64>, cores: usize, peak_cores: f64, rules: &ScalingRul
         max_workers: workers.iter().copied().max().unwrap_or_default(),
         steps,
     };
-    Replay {
-        demand,
-        workers,
+    Replay { workers,
         serving,
         score,
     }
 }
 
 /// Scales by a percentile, so that one outlier does not flatten the trace.
-fn in_cores(mut rates: Vec<f64>, peak_cores: f64) -> Vec<f64> {
+/// `rates` has at least one above zero.
+pub fn in_cores(mut rates: Vec<f64>, peak_cores: f64) -> Vec<f64> {
     let rank = (PEAK_PERCENTILE * rates.len() as f64).ceil() as usize;
     let percentile = *rates
         .clone()

@@ -1,6 +1,6 @@
 use super::*;
 use crate::settings::ScalingRules;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, seconds};
 
 const ROOMY: Limits = Limits {
     ceiling: 15,
@@ -12,8 +12,7 @@ const ROOMY: Limits = Limits {
 struct Story {
     policy: Policy,
     rules: ScalingRules,
-    limits: Limits,
-    now: Time,
+    limits: Limits, others: Vec<Proposal>, now: Moment,
 }
 
 impl Story {
@@ -21,8 +20,7 @@ impl Story {
         Story {
             policy: Policy::default(),
             rules: ScalingRules::default(),
-            limits: ROOMY,
-            now: Time(0),
+            limits: ROOMY, others: Vec::new(), now: Moment(0),
         }
     }
 
@@ -35,7 +33,7 @@ impl Story {
         let advise = |_| {
             self.now = self.now + seconds(1);
             self.policy
-                .advise(&load, &self.rules, &self.limits, self.now)
+                .advise(&load, &self.others, &self.rules, &self.limits, self.now)
         };
         let advice = (0..duration).map(advise).reduce(|_, later| later).unwrap();
         (advice.workers, advice.reason)
@@ -169,9 +167,8 @@ fn any_load_and_settings_respect_the_bounds_the_pauses_and_max_step() {
             .iter()
             .flat_map(|level| vec![*level; random.usize(1..60)])
             .collect();
-        let Replay {
-            workers, demand, ..
-        } = replay(rates, 12, 8.0, &rules);
+        let demand = in_cores(rates, 8.0);
+ let Replay { workers, .. } = replay(&demand, 12, &rules);
 
         let (mut last_growth, mut last_step) = (None::<usize>, 0);
         for second in (1..workers.len()).filter(|second| workers[*second] != workers[second - 1]) {
@@ -196,4 +193,30 @@ fn any_load_and_settings_respect_the_bounds_the_pauses_and_max_step() {
             last_step = second;
         }
     }
+}
+
+#[test]
+fn the_largest_proposal_wins_within_the_ceiling_and_max_step() {
+    let mut story = Story::new();
+    story.others = vec![Proposal::of_signal(Some(41.0), 10.0, 1), Proposal::new(3, Reason::Schedule)];
+    assert_eq!(story.after(1, &[1.0]), (5, Reason::Signal));
+    assert_eq!(story.after(2, &[100.0]), (8, Reason::Busy));
+    story.limits.is_host_busy = true;
+    assert_eq!(story.after(1, &[100.0]), (5, Reason::Signal));
+    story.others[0] = Proposal::of_signal(Some(1e300), 10.0, 1);
+    assert_eq!(story.after(1, &[1.0]).0, ROOMY.ceiling);
+    story.rules.max_step = 2;
+    assert_eq!(story.after(1, &[1.0]).0, 3);
+}
+
+#[test]
+fn a_signal_that_cannot_be_read_shrinks_nothing_and_lets_the_others_grow() {
+    let mut story = Story::new();
+    story.others = vec![Proposal::of_signal(None, 10.0, 4), Proposal::of_signal(Some(0.0), 10.0, 4)];
+    assert_eq!(story.after(600, &[1.0; 4]), (4, Reason::SignalUnreadable));
+    story.others[1] = Proposal::of_signal(Some(60.0), 10.0, 4);
+    assert_eq!(story.after(1, &[1.0; 4]), (6, Reason::Signal));
+    story.others = vec![Proposal::of_signal(Some(0.0), 10.0, 4)];
+    assert_eq!(story.after(179, &[1.0; 4]), (4, Reason::RecentPeak));
+    assert_eq!(story.after(1, &[1.0; 4]), (1, Reason::Calm));
 }

@@ -2,13 +2,15 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use url::Url;
 
 use super::block::{Block, Entries, Mistake, block, read_entries};
 use super::values::*;
-use super::{ScalingRules, Settings};
-use crate::tasks::{RunOn, Schedule};
+use super::signals::MOST_SIGNALS;
+use super::{HealthRules, ScalingRules, ScheduledFloor, Settings, Signal};
+use crate::schedule::Schedule;
 use crate::text::excerpt;
 
 const MOST_TASKS: usize = 100;
@@ -22,8 +24,17 @@ pub enum DrainMode {
     Never,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunOn {
+    Leader,
+    EveryInstance,
+}
+
 block! {
     Lifecycle {
+        /// Requested from each worker's own server.
+        live_path: Option<String> = "", |text| optional(text, request_path);
         ready_url: Option<Url> = "", probe_address;
         drain: DrainMode = "normal",
             |text| one_of(text, &[("normal", DrainMode::Normal), ("early", DrainMode::Early), ("never", DrainMode::Never)]);
@@ -42,6 +53,9 @@ block! {
         timeout_seconds: Duration = "3600", period;
         /// How late a missed slot may still run.
         catch_up_seconds: Duration = "300", pause;
+        retries: u32 = "0", retry_count;
+        /// Before the first retry; it doubles for each further one.
+        retry_seconds: Duration = "10", pause;
     }
 }
 
@@ -58,7 +72,12 @@ pub struct AppSettings {
     pub scaling: ScalingRules,
     /// The bad value that holds this app's scaling.
     pub scaling_fault: Option<String>,
-    pub lifecycle: Lifecycle,
+    /// Whether the app has a `pm2_autoscale` block, and so has asked to be scaled.
+ pub has_autoscale_block: bool,
+ pub signals: Vec<Signal>,
+ pub floors: Vec<ScheduledFloor>,
+ pub health: HealthRules,
+ pub lifecycle: Lifecycle,
     /// The tasks that can run; the others are in `mistakes`.
     pub tasks: Vec<Task>,
     pub mistakes: Vec<Mistake>,
@@ -70,7 +89,7 @@ impl AppSettings {
             is_enabled: true,
             scaling: settings.scaling.clone(),
             scaling_fault: None,
-            lifecycle: Lifecycle::default(),
+            has_autoscale_block: !autoscale.is_null(), signals: Vec::new(), floors: Vec::new(), health: settings.health.clone(), lifecycle: Lifecycle::default(),
             tasks: Vec::new(),
             mistakes: Vec::new(),
         };
@@ -83,15 +102,21 @@ impl AppSettings {
         let place = format!("app {app:?}: pm2_autoscale.");
         let entries = self.entries(app, "pm2_autoscale", block);
         let mut overridden = Vec::new();
-        let known = [ScalingRules::DEFAULTS, &[("is_enabled", "true")]];
+        let known = [ScalingRules::DEFAULTS, &[("is_enabled", "true"), ("signals", ""), ("schedule", "")]];
+ let (mut signals, mut floors) = (Vec::new(), Vec::new());
         let mistakes = read_entries(&entries, &place, &known, |key, text| {
             overridden.push(key.to_owned());
             match key {
                 "is_enabled" => Some(switch(text).map(|enabled| self.is_enabled = enabled)),
-                _ => self.scaling.set(key, text),
+                "signals" => Some(list(text, MOST_SIGNALS, "a source and per_worker").map(|list| signals = list)),
+ "schedule" => Some(list(text, MOST_SIGNALS, "from, until and min_workers").map(|list| floors = list)),
+ _ => self.scaling.set(key, text),
             }
         });
         self.mistakes.extend(mistakes);
+
+        self.signals = self.each(&signals, &format!("{place}signals"), Signal::parse);
+        self.floors = self.each(&floors, &format!("{place}schedule"), ScheduledFloor::parse);
 
         // The app's own ceiling, under either name, wins over the host's.
         let overrides = |key: &str| overridden.iter().any(|own| own == key);
@@ -123,15 +148,37 @@ impl AppSettings {
             .or(fault.map(|mistake| mistake.message.clone()));
     }
 
+    fn each<T>(&mut self, list: &[Entries], place: &str, parse: fn(&Entries, &str) -> Result<T, Mistake>) -> Vec<T> {
+        let parsed = list.iter().enumerate().map(|(index, entries)| parse(entries, &format!("{place}[{index}]: ")));
+        parsed.filter_map(|item| item.map_err(|mistake| self.mistakes.push(mistake)).ok()).collect()
+    }
+
+    /// A scheduled floor raises a ceiling that follows the CPUs, as `min_workers` does.
+    pub fn ceiling(&self, cpus: usize) -> usize {
+        let floors = self.floors.iter().map(|floor| floor.workers);
+        let min_workers = floors.fold(self.scaling.min_workers, usize::max);
+        ScalingRules { min_workers, ..self.scaling.clone() }.ceiling(cpus)
+    }
+
+    pub fn task(&self, name: &str) -> Option<&Task> { self.tasks.iter().find(|task| task.keys.name == name) }
+
+/// Whether it names anything besides CPU to be scaled on.
+    pub fn has_signals(&self) -> bool {
+        !self.signals.is_empty() || !self.floors.is_empty()
+    }
+
     fn read_lifecycle(&mut self, app: &str, block: &Value) {
         let place = format!("app {app:?}: pm2_lifecycle.");
         let entries = self.entries(app, "pm2_lifecycle", block);
         let mut tasks = Vec::new();
-        let known = [Lifecycle::DEFAULTS, &[("tasks", "")]];
+        let known = [Lifecycle::DEFAULTS, HealthRules::DEFAULTS, &[("tasks", ""), ("close_streams", "false")]];
         let mistakes = read_entries(&entries, &place, &known, |key, text| match key {
-            "tasks" => Some(task_list(text).map(|list| tasks = list)),
-            _ => self.lifecycle.set(key, text),
-        });
+            "tasks" => Some(list(text, MOST_TASKS, "name, cron and command").map(|list| tasks = list)),
+            // The preload reads it.
+ "close_streams" => Some(switch(text).map(drop)),
+ _ => self.lifecycle.set(key, text).or_else(|| self.health.set(key, text)), });
+ let is_bad = |key| mistakes.iter().any(|mistake| mistake.key == key);
+ if is_bad("on_unhealthy") || is_bad("unhealthy_seconds") { self.health.only_notify(); }
         self.mistakes.extend(mistakes);
         for (index, entries) in tasks.iter().enumerate() {
             self.read_task(app, index, entries);
@@ -148,10 +195,8 @@ impl AppSettings {
             |name| format!("{:?}", excerpt(name, 60)),
         );
         let place = format!("app {app:?}, task {label}: ");
-        let mut keys = TaskKeys::default();
-        let mistakes = read_entries(entries, &place, &[TaskKeys::DEFAULTS], |key, text| {
-            keys.set(key, text)
-        });
+        let (mut keys, mut has_zone) = (TaskKeys::default(), false);
+        let mistakes = read_entries(entries, &place, &[TaskKeys::DEFAULTS], |key, text| { has_zone |= key == "timezone"; keys.set(key, text) });
         let held = mistakes.iter().any(Mistake::is_bad_value);
         self.mistakes.extend(mistakes);
 
@@ -169,7 +214,7 @@ impl AppSettings {
         } else if self.tasks.iter().any(|task| task.keys.name == keys.name) {
             Err("an earlier task of this app has the same name".into())
         } else {
-            Schedule::parse(&keys.cron, &keys.timezone)
+            Schedule::parse(&keys.cron, has_zone.then_some(&keys.timezone))
         };
         match schedule {
             Ok(_) if held => {}
@@ -201,14 +246,15 @@ impl AppSettings {
     }
 }
 
-fn task_list(json: &str) -> Parsed<Vec<Entries>> {
+/// One object counts as a list of one.
+fn list(json: &str, most: usize, keys: &str) -> Parsed<Vec<Entries>> {
     let list: Result<Vec<Entries>, _> = serde_json::from_str(json);
     list.or_else(|_| serde_json::from_str(json).map(|only| vec![only]))
         .ok()
-        .filter(|tasks| tasks.len() <= MOST_TASKS)
+        .filter(|items| items.len() <= most)
         .ok_or_else(|| {
             format!(
-                "must be a list of at most {MOST_TASKS} objects, each with name, cron and command"
+                "must be a list of at most {most} objects, each with {keys}"
             )
         })
 }

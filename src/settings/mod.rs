@@ -2,6 +2,8 @@
 
 mod app;
 mod block;
+mod signals;
+mod store;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -13,11 +15,14 @@ use std::{fs, io};
 use serde_json::Value;
 use url::Url;
 
-pub use app::{AppSettings, DrainMode, LONGEST_TASK_NAME, Task};
+pub use app::{AppSettings, DrainMode, LONGEST_TASK_NAME, RunOn, Task};
+pub use signals::{ScheduledFloor, Signal, Source};
+use store::store_address;
+pub use store::{Bucket, Database, StoreAddress};
 use block::{Block, block, read_entries};
 pub use block::{Entries, Mistake};
 use values::*;
-pub use values::{Ceiling, Provider, ScalingMode, StoreAddress, is_off, keyword};
+pub use values::{Ceiling, OnUnhealthy, Provider, ScalingMode, is_off, keyword, path_of, pause, period};
 
 use crate::home::{Home, MODULE_NAME};
 use crate::lifecycle::{FailureResult, HookSetting, Rules};
@@ -41,6 +46,15 @@ block! {
         max_step: usize = "0", count;
         /// A worker's CPU counts only after this long.
         warmup_seconds: Duration = "10", pause;
+    }
+}
+
+block! {
+    /// The health keys, which an app's `pm2_lifecycle` block may override.
+    HealthRules {
+        on_unhealthy: OnUnhealthy = "notify", on_unhealthy;
+        /// How long a worker must be hung, or fail its `live_path`.
+        unhealthy_seconds: Duration = "30", health_period;
     }
 }
 
@@ -96,6 +110,15 @@ impl From<&HostSettings> for Rules {
     }
 }
 
+impl HealthRules {
+    /// A bad value must not restart anything sooner than was meant.
+    fn only_notify(&mut self) {
+        if self.on_unhealthy == OnUnhealthy::Restart {
+            self.on_unhealthy = OnUnhealthy::Notify;
+        }
+    }
+}
+
 impl ScalingRules {
     pub fn floor(&self) -> usize {
         self.min_workers.max(1)
@@ -135,6 +158,7 @@ impl ScalingRules {
 pub struct Settings {
     pub host: HostSettings,
     pub scaling: ScalingRules,
+ pub health: HealthRules,
     pub mistakes: Vec<Mistake>,
     /// Why the stored settings cannot be trusted. Scaling and tasks are held meanwhile.
     pub damage: Option<String>,
@@ -143,10 +167,10 @@ pub struct Settings {
 impl Settings {
     pub fn parse(entries: &Entries) -> Self {
         let mut settings = Settings::default();
-        let Settings { host, scaling, .. } = &mut settings;
-        let known = [ScalingRules::DEFAULTS, HostSettings::DEFAULTS];
+        let Settings { host, scaling, health, .. } = &mut settings;
+        let known = [ScalingRules::DEFAULTS, HealthRules::DEFAULTS, HostSettings::DEFAULTS];
         settings.mistakes = read_entries(entries, "", &known, |key, text| {
-            scaling.set(key, text).or_else(|| host.set(key, text))
+            scaling.set(key, text).or_else(|| health.set(key, text)).or_else(|| host.set(key, text))
         });
 
         // The default would be a guess about somebody's hook.
@@ -156,7 +180,10 @@ impl Settings {
         if settings.is_bad("terminate_hook") {
             settings.host.terminate_hook = HookSetting::Off;
         }
-        if settings.is_bad("launch_failure_result") {
+        if settings.is_bad("unhealthy_seconds") {
+ settings.health.only_notify();
+ }
+ if settings.is_bad("launch_failure_result") {
             settings.host.launch_failure_result = FailureResult::Withhold;
         }
         settings

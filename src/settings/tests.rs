@@ -14,7 +14,7 @@ fn app(autoscale: Value, lifecycle: Value, host: Value) -> AppSettings {
 fn defaults() -> impl Iterator<Item = (&'static str, &'static str)> {
     ScalingRules::DEFAULTS
         .iter()
-        .chain(HostSettings::DEFAULTS)
+        .chain(HealthRules::DEFAULTS).chain(HostSettings::DEFAULTS)
         .copied()
 }
 
@@ -80,9 +80,9 @@ fn values_are_read_as_people_type_them() {
         typed.host.terminate_hook,
         HookSetting::Named(vec!["one".into(), "two".into()])
     );
-    let store = typed.host.claim_store.unwrap();
+    let store = typed.host.claim_store.unwrap().bucket().cloned().unwrap();
     assert_eq!(
-        (&*store.bucket, &*store.prefix, store.region.as_deref()),
+        (&*store.name, &*store.prefix, store.region.as_deref()),
         ("bucket", "a/b/", Some("eu-west-1"))
     );
 }
@@ -201,19 +201,43 @@ fn random_input_is_accepted_or_reported_and_never_panics() {
                 .collect::<String>()
         };
         let (value, cron) = (noise(), [noise(), noise(), "* * *".into()].join(" "));
-        let block = json!({ keys[random.usize(..keys.len())]: value });
+        let key = keys[random.usize(..keys.len())];
+ let block = json!({ key: value });
         let typed = settings(block.clone());
-        assert!(typed.mistakes.len() <= 1 && typed.host.poll_seconds > Duration::ZERO);
-        let task = json!({ "tasks": [{ "name": "t", "cron": cron, "command": "true" }] });
-        for (autoscale, lifecycle) in [(block.clone(), task), (json!(value), block)] {
-            let parsed = AppSettings::parse("web", &autoscale, &lifecycle, &typed);
-            assert!(
-                parsed.scaling.floor() >= 1
-                    && parsed
-                        .mistakes
-                        .iter()
-                        .all(|mistake| mistake.message.contains("web"))
-            );
+        // A refused value leaves what the defaults would have been, and is blamed on its own key.
+        for mistake in &typed.mistakes {
+            assert!(mistake.message.starts_with(key), "{}", mistake.message);
+            assert_eq!(typed.host.poll_seconds, seconds(1));
+            assert_eq!((typed.scaling.floor(), typed.scaling.ceiling(8)), (1, 7));
         }
+        assert!(typed.host.poll_seconds >= crate::time::millis(100));
+
+        let task = json!({ "tasks": [{ "name": "t", "cron": cron, "command": "true" }] });
+        let parsed = AppSettings::parse("web", &Value::Null, &task, &typed);
+        assert_eq!(parsed.tasks.len() + parsed.mistakes.len(), 1, "{cron}");
+
+        // An app is never scaled on settings that were not understood.
+        for autoscale in [block, json!(value)] {
+            let parsed = AppSettings::parse("web", &autoscale, &autoscale, &Settings::default());
+            let is_refused = |mistake: &Mistake| mistake.is_bad_value() && mistake.message.contains("pm2_autoscale");
+            assert!(parsed.scaling_fault.is_some() || !parsed.mistakes.iter().any(is_refused));
+        }
+    }
+}
+
+#[test]
+fn a_bad_signal_holds_scaling_and_names_its_key_but_no_password() {
+    for (signal, expected) in [
+        (json!({ "bullmq": "mail" }), "per_worker"),
+        (json!({ "bullmq": "mail", "per_worker": 0 }), "above 0"),
+        (json!({ "bullmq": "mail", "per_worker": 1, "prefx": "x" }), "prefix"),
+        (json!({ "bullmq": "mail", "per_worker": 1, "redis": "redis://:SECRET/1@host" }), "redis://"),
+        (json!({ "url": "host/?token=SECRET", "per_worker": 1 }), "http://"),
+        (json!({ "metric": "a", "event_loop": 70 }), "exactly one"),
+        (json!("redis://:SECRET@host"), "list"),
+    ] {
+        let parsed = app(json!({ "signals": [signal] }), Value::Null, json!({}));
+        let fault = parsed.scaling_fault.unwrap();
+        assert!(fault.contains(expected) && !fault.contains("SECRET"), "{fault}");
     }
 }

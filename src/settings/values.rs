@@ -90,6 +90,27 @@ pub fn count(text: &str) -> Parsed<usize> {
     whole(text, 0.0, MOST_WORKERS).map(|value| value as usize)
 }
 
+/// For a key with no default.
+pub fn optional<T>(text: &str, parse: fn(&str) -> Parsed<T>) -> Parsed<Option<T>> {
+    Some(text).filter(|text| !text.is_empty()).map(parse).transpose()
+}
+
+pub fn amount(text: &str) -> Parsed<f64> {
+    number(text, f64::MIN_POSITIVE, 1e15).ok_or_else(|| "must be a number above 0".into())
+}
+
+pub fn utilization(text: &str) -> Parsed<f64> {
+    number(unquoted(text).trim_end_matches('%'), 1.0, 100.0).ok_or_else(|| "must be a percentage from 1 to 100, such as 70".into())
+}
+
+pub fn host_count(text: &str) -> Parsed<usize> {
+    whole(text, 1.0, 1e6).map(|value| value as usize)
+}
+
+pub fn retry_count(text: &str) -> Parsed<u32> {
+    whole(text, 0.0, 100.0).map(|value| value as u32)
+}
+
 pub fn order(text: &str) -> Parsed<i32> {
     whole(text, -1e6, 1e6).map(|value| value as i32)
 }
@@ -189,6 +210,24 @@ pub enum Provider {
     None,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum OnUnhealthy {
+    Notify,
+    Restart,
+    Off,
+}
+
+pub fn on_unhealthy(text: &str) -> Parsed<OnUnhealthy> {
+    use OnUnhealthy::*;
+    let name = if is_off(text) { "off" } else { text };
+    one_of(name, &[("notify", Notify), ("restart", Restart), ("off", Off)])
+}
+
+/// Shorter than this, the gap between two of a worker's reports would look like a hang.
+pub fn health_period(text: &str) -> Parsed<Duration> {
+    duration(text, 1.0)
+}
+
 /// `None` is `auto`.
 pub fn provider(text: &str) -> Parsed<Option<Provider>> {
     let name = match keyword(text).as_str() {
@@ -208,7 +247,7 @@ pub fn provider(text: &str) -> Parsed<Option<Provider>> {
     )
 }
 
-fn address(text: &str, schemes: &[&str], rule: &str) -> Parsed<Option<Url>> {
+pub fn address(text: &str, schemes: &[&str], rule: &str) -> Parsed<Option<Url>> {
     let text = unquoted(text);
     if text.is_empty() {
         return Ok(None);
@@ -235,50 +274,24 @@ pub fn probe_address(text: &str) -> Parsed<Option<Url>> {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct StoreAddress {
-    pub provider: Provider,
-    pub bucket: String,
-    /// Empty, or ends with a slash.
-    pub prefix: String,
-    pub region: Option<String>,
+pub fn redis_address(text: &str) -> Parsed<Option<Url>> {
+    const RULE: &str = "must be an address that starts with redis:// or rediss://, with signs in its password percent-encoded";
+    match address(text, &["redis", "rediss"], RULE)? {
+        Some(url) if super::store::has_stray_password(&url) => Err(RULE.into()),
+        url => Ok(url),
+    }
 }
 
-pub fn store_address(text: &str) -> Parsed<Option<StoreAddress>> {
-    const RULE: &str = "must be s3://bucket/prefix or oss://bucket/prefix, with ?region=NAME if the bucket is elsewhere";
-    let Some(url) = address(text, &["s3", "oss"], RULE)? else {
-        return Ok(None);
-    };
-    let plain = |name: &str| {
-        name.chars()
-            .all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
-    };
-    let bucket = url.host_str().unwrap_or_default().to_lowercase();
-    let region = url
-        .query_pairs()
-        .find(|(key, _)| key == "region")
-        .map(|(_, region)| region.to_lowercase());
-    if !plain(&bucket)
-        || !region.as_deref().is_none_or(plain)
-        || url.query().is_some() != region.is_some()
-    {
-        return Err(RULE.into());
-    }
-    let path = percent_encoding::percent_decode_str(url.path()).decode_utf8_lossy();
-    Ok(Some(StoreAddress {
-        provider: if url.scheme() == "s3" {
-            Provider::Aws
-        } else {
-            Provider::Alibaba
-        },
-        bucket,
-        prefix: path
-            .split('/')
-            .filter(|part| !part.is_empty())
-            .map(|part| format!("{part}/"))
-            .collect(),
-        region,
-    }))
+/// A path with its query, as a request line has it.
+pub fn request_path(text: &str) -> Parsed<String> {
+    let text = unquoted(text);
+    let url = format!("http://localhost/{}", text.trim_start_matches('/'));
+    let url = Url::parse(&url).ok().filter(|_| !text.contains("://"));
+    url.map(|url| path_of(&url)).ok_or_else(|| "must be a path, such as /healthz".into())
+}
+
+pub fn path_of(url: &Url) -> String {
+    url[url::Position::BeforePath..url::Position::AfterQuery].to_owned()
 }
 
 pub fn hooks(text: &str) -> Parsed<HookSetting> {

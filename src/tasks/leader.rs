@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::lifecycle::Phase;
-use crate::text::word;
+use crate::text::json_name;
 use crate::time::seconds;
 
 pub const LAST_RANK: u32 = 5;
@@ -98,7 +98,7 @@ pub fn standing(view: &View, own_id: &str, phase: Phase) -> Standing {
         leader,
         rank: None,
         scope: standing.scope,
-        reason: format!("this host is {}", word(phase)),
+        reason: format!("this host is {}", json_name(phase)),
     }
 }
 

@@ -15,14 +15,15 @@ use nix::unistd::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::files::{create_private_directory, write_atomically};
-use crate::host::ProcessId;
+use crate::host::{Account, ProcessId};
 use crate::time::{Time, millis, seconds};
 
 /// The hidden command of `pm2-lifecycle` that runs [`serve`].
 pub const COMMAND: &str = "run-job";
 const FORMAT_VERSION: u32 = 1;
 /// Between SIGTERM and SIGKILL.
-const KILL_GRACE: Duration = seconds(2);
+pub const KILL_GRACE: Duration = seconds(2);
+pub const LOG_HEADING: &str = "--- started ";
 const POLL: Duration = millis(50);
 /// A longer log is moved to `.log.1` before the next run.
 const LARGEST_LOG: u64 = 5 << 20;
@@ -33,11 +34,10 @@ pub struct Job {
     pub command: String,
     pub directory: PathBuf,
     pub environment: BTreeMap<String, String>,
-    pub uid: Option<u32>,
-    pub gid: Option<u32>,
+    /// `None` runs as the module does.
+ pub account: Option<Account>,
     pub timeout: Duration,
     pub log: PathBuf,
-    pub result_file: PathBuf,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -49,16 +49,18 @@ pub struct Ending {
     /// Why it did not run, or was not left to finish.
     pub fault: Option<String>,
     pub ended_at: Time,
-}
+ /// The module died before it had handed the job over, so starting it again is safe.
+ pub never_began: bool, }
 
 impl Ending {
-    pub fn new(exit_code: Option<i32>, signal: Option<i32>, fault: Option<String>) -> Self {
-        Ending {
+    pub fn new(exit_code: Option<i32>, signal: Option<i32>, fault: Option<String>) -> Self { Self::at(Time::now(), exit_code, signal, fault) }
+
+ pub fn at(ended_at: Time, exit_code: Option<i32>, signal: Option<i32>, fault: Option<String>) -> Self { Ending {
             version: FORMAT_VERSION,
             exit_code,
             signal,
             fault,
-            ended_at: Time::now(),
+            ended_at, never_began: false,
         }
     }
 
@@ -91,53 +93,24 @@ pub struct Handle {
 }
 
 impl Handle {
-    /// `None` while it runs.
-    pub fn ending(&self) -> Option<Ending> {
-        // In this order, since the result is written just before the process ends.
-        let alive = self.process.is_alive();
-        let written = fs::read(&self.result_file)
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok());
-        written.or_else(|| {
-            (!alive).then(|| {
-                Ending::new(
-                    None,
-                    None,
-                    Some("its process ended and left no result".into()),
-                )
-            })
-        })
-    }
-
-    pub fn ask_to_stop(&self) {
-        write_atomically(&stop_file(&self.result_file), b"").ok();
-    }
-
-    pub fn clean_up(&self) {
-        fs::remove_file(&self.result_file).ok();
-        fs::remove_file(stop_file(&self.result_file)).ok();
+    pub fn written_ending(&self) -> Option<Ending> {
+        serde_json::from_slice(&fs::read(&self.result_file).ok()?).ok()
     }
 }
 
-fn stop_file(result_file: &Path) -> PathBuf {
-    result_file.with_extension("stop")
-}
-
-/// The runner's whole life: reads a job from standard input, runs it and writes its ending.
-pub fn serve() -> io::Result<()> {
+/// The runner's whole work: reads a job from standard input, and runs it.
+pub fn serve() -> Ending {
+    // Whatever the command starts stays in this session, where it can be found even if the runner is killed.
     nix::unistd::setsid().ok();
-    let job: Job = serde_json::from_reader(io::stdin().lock())?;
-    let ending = run(&job).unwrap_or_else(|error| {
-        Ending::new(
-            None,
-            None,
-            Some(format!(
-                "could not start in {}: {error}",
-                job.directory.display()
-            )),
-        )
-    });
-    ending.write(&job.result_file)
+    // Tells the module that it is ready for its job.
+ writeln!(io::stdout()).ok();
+ let Ok(job) = serde_json::from_reader::<_, Job>(io::stdin().lock()) else {
+        return Ending { never_began: true, ..Ending::new(None, None, Some("it was never started".into())) };
+    };
+    run(&job).unwrap_or_else(|error| {
+        let fault = format!("could not start in {}: {error}", job.directory.display());
+        Ending::new(None, None, Some(fault))
+    })
 }
 
 fn run(job: &Job) -> io::Result<Ending> {
@@ -160,13 +133,8 @@ fn run(job: &Job) -> io::Result<Ending> {
         .stdout(output())
         .stderr(output())
         .process_group(0);
-    if let Some(gid) = job.gid {
-        command.gid(gid);
-    }
-    if let Some(uid) = job.uid {
-        command.uid(uid);
-    }
-
+    // Setting the user also drops the supplementary groups.
+    if let Some(Account { uid, gid }) = job.account { command.gid(gid).uid(uid); }
     let mut child = command.spawn()?;
     let started = Instant::now();
     let fault = loop {
@@ -174,9 +142,7 @@ fn run(job: &Job) -> io::Result<Ending> {
             return Ok(Ending::new(status.code(), status.signal(), None));
         } else if started.elapsed() >= job.timeout {
             break format!("timed out after {}", crate::time::spoken(job.timeout));
-        } else if stop_file(&job.result_file).exists() {
-            break "cut short by a drain".into();
-        }
+        } 
         std::thread::sleep(POLL);
     };
 
@@ -194,16 +160,21 @@ fn run(job: &Job) -> io::Result<Ending> {
     Ok(Ending::new(status.code(), status.signal(), Some(fault)))
 }
 
+/// Called before a run. Returns where in the log that run's output will begin.
+pub fn rotate_log(path: &Path) -> u64 {
+    let length = fs::metadata(path).map_or(0, |log| log.len());
+    let is_moved = length > LARGEST_LOG && fs::rename(path, path.with_extension("log.1")).is_ok();
+    if is_moved { 0 } else { length }
+}
+
 fn open_log(path: &Path) -> io::Result<File> {
     create_private_directory(path.parent().unwrap_or(path))?;
-    if fs::metadata(path).is_ok_and(|log| log.len() > LARGEST_LOG) {
-        fs::rename(path, path.with_extension("log.1"))?;
-    }
+    
     let mut log = OpenOptions::new()
         .create(true)
         .append(true)
         .mode(0o600)
         .open(path)?;
-    writeln!(log, "--- started {}", Time::now())?;
+    writeln!(log, "{LOG_HEADING}{}", Time::now())?;
     Ok(log)
 }

@@ -2,88 +2,103 @@
 
 use std::time::Duration;
 
-use crate::agent::Agent;
+use super::Reporter;
+use crate::apps::Managed;
 use crate::home::VERSION;
 use crate::lifecycle::{Seen, Transition, choose_hooks};
 use crate::pm2::WorkerState;
-use crate::protocol::{CloudStatus, Notices, Status};
+use crate::protocol::{CloudStatus, Leader, Notices, Run, Status, TaskStatus};
+use crate::settings::Task;
+use crate::tasks::{Slot, Standing, TaskId};
 use crate::time::{Time, millis, seconds};
 
 const LIST_AGE: Duration = millis(500);
 /// Polling status must not use up the account's rate limit.
 const FLEET_AGE: Duration = seconds(15);
 const FLEET_PATIENCE: Duration = seconds(1);
-/// AWS allows five minutes between health checks, and their time is kept to the minute.
-const LONGEST_CHECK_INTERVAL: Duration = seconds(420);
 
-impl Agent {
-    /// Once the apps have proved ready, only leaving or having no app online ends it: a health check that failed at
-    /// every restart of one worker would take the whole host out.
-    pub fn is_ready(&self) -> bool {
-        let is_serving = self
-            .apps()
-            .all
-            .iter()
-            .any(|managed| managed.app.has(WorkerState::Online));
-        !self.phase().is_going() && self.life.get().proved_ready && is_serving
+impl Reporter {
+    /// Once the apps have proved ready, little ends it: a health check that failed at every restart of one worker, or with
+    /// every outage of a database, would take the whole host out.
+    pub(super) fn is_ready(&self) -> bool {
+        let apps = self.listing.apps();
+        let is_vital = |Managed { app, settings }: &&Managed| {
+            settings.lifecycle.ready_url.is_some() || self.settings.host.required_apps.iter().any(|name| app.answers_to(name))
+        };
+        !self.instance.phase().is_going()
+            && self.instance.memory.get().proved_ready
+            && apps.all.iter().any(|managed| managed.app.has(WorkerState::Online))
+            && !apps.all.iter().filter(is_vital).any(|managed| self.monitor.is_wholly_hung(&managed.app.id))
     }
 
-    /// Health checks tell of a balancer that the cloud does not list.
-    pub fn is_ready_polled(&self) -> bool {
-        let is_recent = |at| Time::now().since(at) < LONGEST_CHECK_INTERVAL;
-        self.settings.host.http_port.is_some()
-            && self.life.get().ready_polled_at.is_some_and(is_recent)
-    }
-
-    pub async fn status(&'static self) -> Status {
-        tokio::join!(
-            self.recent_apps(LIST_AGE),
-            self.refresh_fleet(FLEET_AGE, FLEET_PATIENCE)
-        );
-        super::publish(self);
+    pub async fn status(&self) -> Status {
+        tokio::join!(self.listing.recent(LIST_AGE), self.members.refresh(FLEET_AGE, FLEET_PATIENCE));
+        // The loops that a new list wakes go first.
+        tokio::task::yield_now().await;
+        self.publish();
         Status {
+            drain: self.drainer.report(),
             version: VERSION.into(),
             pid: std::process::id(),
-            phase: self.phase(),
-            phase_reason: self.phase_reason(),
+            phase: self.instance.phase(),
+            phase_reason: self.instance.phase_reason(),
             ready: self.is_ready(),
             cloud: self.cloud_status(),
             leader: self.leader(),
-            apps: self.app_statuses(),
-            tasks: self.task_statuses(),
-            drain: self.drain.get().report(),
+            apps: self.scaler.app_statuses(),
+            tasks: self.task_statuses(None),
             stopped_apps: self.drain.get().owed.keys().cloned().collect(),
             problems: self.problems.list(),
         }
     }
 
+    pub fn leader(&self) -> Leader {
+        let Standing { is_leader, leader, scope, reason, .. } = self.members.standing();
+        Leader { is_leader, instance_id: leader, scope, guarantee: self.guarantee, reason }
+    }
+
+    /// By this host's runs, or else by the fleet's.
+    pub fn task_statuses(&self, fleet_runs: Option<&[Run]>) -> Vec<TaskStatus> {
+        let (apps, ledger) = (self.listing.apps(), self.ledger.get());
+        let status = |app: &str, Task { keys, schedule }: &Task| {
+            let id = TaskId::scheduled(app, &keys.name);
+            let runs = || fleet_runs.unwrap_or(&ledger.runs).iter().filter(|run| id.owns(run));
+            TaskStatus {
+                app: app.to_owned(),
+                name: keys.name.clone(),
+                cron: keys.cron.clone(),
+                timezone: schedule.zone_name.clone(),
+                run_on: keys.run_on,
+                next_run: schedule.next_after(Time::now()),
+                running: ledger.slots_of(&id).any(Slot::is_under_way) || fleet_runs.is_some() && runs().any(Run::is_running),
+                last: runs().max_by_key(|run| run.place_in_time()).cloned(),
+            }
+        };
+        let tasks = apps.all.iter().flat_map(|managed| managed.settings.tasks.iter().map(|task| status(&managed.app.id, task)));
+        tasks.collect()
+    }
+
     fn cloud_status(&self) -> CloudStatus {
-        let (facts, rules) = (self.sight.facts(), self.rules());
+        let (facts, readings, rules) = (self.instance.facts(), self.instance.readings(), self.instance.rules());
         let ours = |transition| {
-            let choice = choose_hooks(
-                facts.hooks.as_deref(),
-                transition,
-                rules.hook_setting(transition),
-            );
+            let choice = choose_hooks(facts.hooks.as_deref(), transition, rules.hook_setting(transition));
             choice.ours.into_iter().map(|hook| hook.name).collect()
         };
         CloudStatus {
-            provider: self.clouds.provider,
-            instance_id: self.sight.instance_id(),
-            region: self.sight.identity().map(|identity| identity.region),
-            group: self.sight.group(),
-            state: self
-                .sight
-                .membership()
-                .and_then(|membership| membership.state),
+            provider: self.provider,
+            instance_id: self.instance.instance_id(),
+            region: readings.identity.as_ref().map(|identity| identity.region.clone()),
+            group: self.instance.group(),
+            state: readings.membership.as_ref().and_then(|membership| membership.state.clone()),
             notices: match facts.interruption {
-                _ if self.clouds.cloud().is_none() => Notices::Off,
+                _ if self.instance.cloud.notices.is_none() => Notices::Off,
                 Seen::Unknown => Notices::Unknown,
                 Seen::Absent => Notices::None,
                 Seen::Present(_) => Notices::Notice,
             },
             launch_hooks: ours(Transition::Launch),
             terminate_hooks: ours(Transition::Terminate),
+            replaces_unhealthy: facts.balancing.as_ref().is_some_and(|balancing| balancing.replaces_unhealthy),
         }
     }
 }

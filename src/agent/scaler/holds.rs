@@ -1,79 +1,64 @@
-//! The states of an app or of the host in which its CPU is not judged at all.
+//! The states of an app or of the host in which its load is not judged at all.
 
-use std::collections::HashMap;
 use std::time::Duration;
 
-use crate::agent::Agent;
+use super::Scaler;
 use crate::apps::{Apps, Managed};
-use crate::home::Home;
+use crate::health::Condition;
+use crate::host::{ProcessTable, Sockets};
 use crate::lifecycle::Phase;
 use crate::pm2::{App, WorkerState};
 use crate::scaling::Reason;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, Time, seconds};
 
-/// Two restarts of one worker within this time are a crash loop.
-const CRASH_WINDOW: Duration = seconds(60);
 /// PM2 itself ignores an older lock.
 const RELOAD_LOCK_LIFE: Duration = seconds(30);
+/// Reading the host's sockets is costly, and is done again before every step.
+const PORT_CHECK_PERIOD: Duration = seconds(10);
 
-/// For each worker: its restart count, and when it last rose twice.
-#[derive(Default)]
-pub struct Restarts(HashMap<u64, (u64, [Time; 2])>);
-
-impl Restarts {
-    fn show_a_loop(&mut self, app: &App, now: Time) -> bool {
-        self.0
-            .retain(|id, _| app.workers.iter().any(|worker| worker.id == *id));
-        for worker in &app.workers {
-            let (count, times) = self
-                .0
-                .entry(worker.id)
-                .or_insert((worker.restarts, Default::default()));
-            for _ in 0..worker.restarts.saturating_sub(*count).min(2) {
-                *times = [times[1], now];
-            }
-            *count = worker.restarts;
-        }
-        self.0
-            .values()
-            .any(|(_, [earlier, _])| now.since(*earlier) < CRASH_WINDOW)
+impl Scaler {
+    pub(super) fn lasting_hold(&self, apps: &Apps, managed: &Managed) -> Option<Reason> {
+        let listens = || self.with_sizing(&managed.app, |sizing| sizing.listens).is_some_and(|(listens, _)| listens);
+        let hold = apps.lasting_hold(managed, &self.settings, self.cpus);
+        hold.or_else(|| (!managed.app.is_cluster && listens()).then_some(Reason::ForkMode))
     }
-}
 
-pub fn hold(agent: &Agent, apps: &Apps, managed: &Managed, now: Time) -> Option<Reason> {
-    let app = &managed.app;
-    let mut sizing = agent.sizing.borrow_mut();
-    let sizing = sizing.entry(app.name.clone()).or_default();
-    let loops = sizing.restarts.show_a_loop(app, now);
-    let holds = [
-        (
-            Reason::Draining,
-            matches!(agent.phase(), Phase::Draining | Phase::Drained),
-        ),
-        (Reason::Stopped, app.has(WorkerState::Stopped)),
-        (
-            Reason::CrashLooping,
-            loops || app.has(WorkerState::Crashed) || app.has(WorkerState::Errored),
-        ),
-        (
-            Reason::Changing,
-            app.has(WorkerState::Launching) || app.has(WorkerState::Stopping),
-        ),
-        (
-            Reason::Changing,
-            sizing.heading_for.is_some() || agent.drain.get().owes(&app.name),
-        ),
-    ];
-    let passing = holds
-        .into_iter()
-        .find_map(|(reason, applies)| applies.then_some(reason));
-    apps.lasting_hold(managed, &agent.settings, agent.cpus)
-        .or(passing)
-}
+    pub(super) fn hold(&self, apps: &Apps, managed: &Managed) -> Option<Reason> {
+        let app = &managed.app;
+        let is_consumer = !app.is_cluster && apps.lasting_hold(managed, &self.settings, self.cpus).is_none();
+        // An app that has only just started may yet listen.
+        let is_warm = app.active().any(|worker| worker.started_at.elapsed() >= managed.settings.scaling.warmup_seconds);
+        let checked = self.with_sizing(app, |sizing| sizing.listens);
+        if is_consumer && is_warm && checked.is_none_or(|(_, at)| at.elapsed() >= PORT_CHECK_PERIOD) {
+            self.check_ports(app);
+        }
+        let crashes = self.monitor.condition(&app.id).0 == Condition::CrashLooping;
+        let holds = [
+            (Reason::Draining, matches!(self.instance.phase(), Phase::Draining | Phase::Drained)),
+            (Reason::RollingOut, self.rollouts.concerns(&app.id)),
+            (Reason::BadRelease, self.rollouts.has_bad_release(&app.id)),
+            (Reason::Stopped, app.has(WorkerState::Stopped)),
+            (Reason::CrashLooping, crashes || app.has(WorkerState::Crashed) || app.has(WorkerState::Errored)),
+            (Reason::Changing, app.has(WorkerState::Launching) || app.has(WorkerState::Stopping)),
+            (Reason::Changing, self.drain.get().owed.contains_key(&app.id)),
+            (Reason::WarmingUp, is_consumer && !is_warm),
+        ];
+        let passing = holds.into_iter().find_map(|(reason, applies)| applies.then_some(reason));
+        self.lasting_hold(apps, managed).or(passing)
+    }
 
-pub fn is_reloading(home: &Home) -> bool {
-    let locked_at = std::fs::read_to_string(home.reload_lock())
-        .ok()
-        .and_then(|text| text.trim().parse().ok());
-    locked_at.is_some_and(|at| Time::now().since(Time(at)) < RELOAD_LOCK_LIFE)
+    /// A second copy of a fork-mode app could not listen on its port. Where that cannot be told, it counts as listening.
+    pub(super) fn check_ports(&self, app: &App) {
+        let processes = ProcessTable::snapshot().trees(app.processes());
+        if !processes.is_empty() {
+            let listens = Sockets::snapshot().listening_ports(&processes).is_none_or(|ports| !ports.is_empty());
+            self.with_sizing(app, |sizing| sizing.listens = Some((listens, Moment::now())));
+        }
+    }
+
+    pub(super) fn is_reloading(&self) -> bool {
+        let lock = std::fs::read_to_string(self.home.reload_lock()).ok();
+        let locked_at = lock.and_then(|text| text.trim().parse::<i64>().ok());
+        locked_at.is_some_and(|at| u128::from(Time::now().0.abs_diff(at)) < RELOAD_LOCK_LIFE.as_millis())
+    }
 }

@@ -1,196 +1,209 @@
-//! Samples every app's workers once a second, asks the policy, and takes its steps.
+//! Samples every app's workers and signals once a second, asks the policy, and takes its steps.
 
 mod holds;
+mod signals;
+mod status;
 mod steps;
 
+use std::cell::RefCell;
 use std::collections::{BTreeMap, HashMap};
+use std::rc::Rc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+pub use signals::Gauges;
 use tokio::time::{MissedTickBehavior, interval};
+use tracing::warn;
 
-use super::{Agent, listing, report};
+use super::changes::Changes;
+use super::instance::Instance;
+use super::journal::Journal;
+use super::listing::{AT_REST, Listing};
+use super::monitor::Monitor;
+use super::preloads::Preloads;
+use super::rollouts::Rollouts;
+use super::storage::{Stored, View};
 use crate::apps::{Apps, Managed};
+use crate::drain::Record;
+use crate::home::Home;
 use crate::host::{self, Sampler, Usage};
 use crate::lifecycle::Phase;
 use crate::pm2::{App, Worker, WorkerState};
-use crate::protocol::AppStatus;
-use crate::scaling::{Advice, Limits, Load, Policy, Reason, is_host_busy, spare_memory};
-use crate::time::{Time, seconds, tenths};
+use crate::protocol::SignalStatus;
+use crate::scaling::growth::Guard;
+use crate::scaling::rebalance::{Listener, Rebalancer};
+use crate::scaling::{Limits, Load, Policy, Reason, is_host_busy, spare_memory};
+use crate::settings::Settings;
+use crate::tasks::Ledger;
+use crate::time::{Moment, seconds, tenths};
 
 /// A worker is taken to reach its full size no sooner than this.
 const SHORTEST_GROWING_TIME: Duration = seconds(10);
 
-pub type Policies = BTreeMap<String, Policy>;
+#[derive(Default, Serialize, Deserialize)]
+pub struct Scaling {
+    #[serde(flatten)]
+    policy: Policy,
+    guard: Option<Guard>,
+}
+
+/// By app.
+pub type Policies = BTreeMap<String, Scaling>;
+/// By pid.
 type Usages = HashMap<u32, Usage>;
 
-/// What the scaler knows of each app.
-pub type Sizing = HashMap<String, AppSizing>;
-
+/// What the scaler knows of one app.
 #[derive(Default)]
-pub struct AppSizing {
+pub struct Sizing {
     load: Load,
     reason: Option<Reason>,
+    signals: Vec<SignalStatus>,
+    /// Which of those set the size, if CPU did not.
+    winner: Option<usize>,
     /// The size that a step under way is heading for.
     heading_for: Option<usize>,
-    restarts: holds::Restarts,
-    last_observed: Option<Time>,
+    last_observed: Option<Moment>,
+    /// Whether a fork-mode app listens on a port, and when that was found.
+    listens: Option<(bool, Moment)>,
+    is_warned: bool,
+    rebalancer: Rebalancer,
 }
 
-pub async fn run(agent: &'static Agent) {
-    let mut sampler = Sampler::default();
-    let mut ticks = interval(seconds(1));
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        ticks.tick().await;
-        // Sampled before the list is renewed, so that a slow daemon cannot stretch one second and squeeze the next.
-        let apps = agent.apps();
-        let workers = apps
-            .all
-            .iter()
-            .flat_map(|managed| managed.app.workers_in(WorkerState::Online));
-        let pids: Vec<u32> = workers.map(|worker| worker.pid).collect();
-        let usages = sampler.sample(&pids);
-        if usages.len() < pids.len() {
-            agent.listing.outdate();
-        }
+pub struct Scaler {
+    pub home: Home,
+    pub settings: Rc<Settings>,
+    pub cpus: usize,
+    pub policies: Stored<Policies>,
+    pub drain: View<Record>,
+    pub ledger: View<Ledger>,
+    pub instance: Rc<Instance>,
+    pub listing: Rc<Listing>,
+    pub changes: Rc<Changes>,
+    pub preloads: Rc<Preloads>,
+    pub monitor: Rc<Monitor>,
+    pub rollouts: Rc<Rollouts>,
+    pub journal: Rc<Journal>,
+    pub gauges: Rc<Gauges>,
+    pub sizings: RefCell<HashMap<String, Sizing>>,
+}
 
-        let apps = agent.recent_apps(listing::AT_REST).await;
-        agent
-            .sizing
-            .borrow_mut()
-            .retain(|name, sizing| apps.named(name).is_some() || sizing.heading_for.is_some());
-        for managed in &apps.all {
-            judge(agent, &apps, managed, &usages).await;
+impl Scaler {
+    pub async fn run(self: Rc<Self>) {
+        self.resume_guards();
+        let (mut sampler, mut ticks) = (Sampler::default(), interval(seconds(1)));
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        loop {
+            ticks.tick().await;
+            // Sampled before the list is renewed, so that a slow daemon cannot stretch one second and squeeze the next.
+            let apps = self.listing.apps();
+            let online = apps.all.iter().flat_map(|managed| managed.app.workers_in(WorkerState::Online));
+            let pids: Vec<u32> = online.filter_map(Worker::pid).collect();
+            let usages = sampler.sample(&pids);
+            self.preloads.read();
+            self.listing.renew(if usages.len() < pids.len() { Duration::ZERO } else { AT_REST });
+            let scaled: Vec<&Managed> = apps.all.iter().filter(|managed| self.lasting_hold(&apps, managed).is_none()).collect();
+            self.gauges.read_what_is_due(&scaled).await;
+
+            let apps = self.listing.apps();
+            self.sizings.borrow_mut().retain(|id, sizing| apps.get(id).is_some() || sizing.heading_for.is_some());
+            for managed in &apps.all {
+                self.warn_of_shrinking(&apps, managed);
+                self.rebalance(&managed.app);
+                self.judge(&apps, managed, &usages);
+            }
+            let cpu = |id| self.sizings.borrow().get(id)?.load.mean().map(tenths);
+            let apps = apps.all.iter().map(|managed| &managed.app);
+            self.journal.sample(apps.map(|app| (app.id.as_str(), app.active().count(), cpu(&app.id))));
         }
-        agent.sample_history();
-        report::publish(agent);
     }
-}
 
-fn age(worker: &Worker, now: Time) -> Duration {
-    now.since(worker.started_at)
-}
+    fn with_sizing<R>(&self, app: &App, change: impl FnOnce(&mut Sizing) -> R) -> R {
+        change(self.sizings.borrow_mut().entry(app.id.clone()).or_default())
+    }
 
-async fn judge(agent: &'static Agent, apps: &Apps, managed: &Managed, usages: &Usages) {
-    let (app, rules, now) = (&managed.app, &managed.settings.scaling, Time::now());
-    let load = Load::of(
-        app.active().map(|worker| {
-            (
-                age(worker, now),
-                usages.get(&worker.pid).and_then(|usage| usage.cpu),
-            )
-        }),
-        rules,
-    );
-    let hold = holds::hold(agent, apps, managed, now);
-
-    let advice = if let Some(reason) = hold {
-        agent
-            .policies
-            .get_mut()
-            .get_mut(&app.name)
-            .map(Policy::forget_streaks);
-        Advice {
-            workers: load.workers,
-            reason,
+    fn warn_of_shrinking(&self, apps: &Apps, managed: &Managed) {
+        // PM2 lists an app's workers one by one, so one that is still starting may yet have more.
+        let is_due = !managed.app.has(WorkerState::Launching)
+            && self.with_sizing(&managed.app, |sizing| !std::mem::replace(&mut sizing.is_warned, true));
+        if let Some((warning, fix)) = is_due.then(|| apps.shrink_warning(managed, &self.settings, self.cpus)).flatten() {
+            warn!("{warning}; {fix}");
         }
-    } else {
-        let may_grow =
-            load.workers < rules.floor() || load.mean() >= Some(rules.scale_cpu_threshold);
-        let limits = Limits {
-            ceiling: rules.ceiling(agent.cpus),
-            room: if may_grow {
-                room(agent, apps, app, usages, now)
-            } else {
-                0
-            },
-            is_host_busy: is_host_busy(
-                usages.values().filter_map(|usage| usage.cpu).sum(),
-                agent.cpus,
-            ),
+    }
+
+    fn rebalance(&self, app: &App) {
+        let listener = |worker: &Worker| {
+            let process = worker.process.as_ref().filter(|_| app.is_cluster)?;
+            let beat = self.preloads.of(process)?.beat;
+            let listener = Listener { pid: process.pid, born: worker.started_at, answered: beat.answered };
+            (beat.listening && !beat.held && !beat.stopping).then_some(listener)
         };
-        agent
-            .policies
-            .get_mut()
-            .entry(app.name.clone())
-            .or_default()
-            .advise(&load, rules, &limits, now)
-    };
-    let reason = match advice.workers {
-        workers if workers == load.workers => advice.reason,
-        workers if workers < load.workers && agent.phase() == Phase::Leaving => Reason::Leaving,
-        _ => steps::take(agent, managed, &load, advice).await,
-    };
-    let mut sizing = agent.sizing.borrow_mut();
-    let sizing = sizing.entry(app.name.clone()).or_default();
-    (sizing.load, sizing.reason) = (load, Some(reason));
-}
+        let listeners: Vec<Listener> = app.workers.iter().filter_map(listener).collect();
+        for (pid, share) in self.with_sizing(app, |sizing| sizing.rebalancer.step(&listeners, Moment::now())) {
+            let worker = app.processes().filter(|process| process.pid == pid);
+            worker.for_each(|process| self.preloads.retire_connections(process, share));
+        }
+    }
 
-/// How many more workers of `app` fit. Those of any app that are young, or not yet started, count at their full size.
-fn room(agent: &Agent, apps: &Apps, app: &App, usages: &Usages, now: Time) -> usize {
-    let full_size = |app: &App| {
-        app.active()
-            .filter_map(|worker| usages.get(&worker.pid))
-            .map(|usage| usage.resident_bytes)
-            .max()
-    };
-    let promised = |Managed { app, settings }: &Managed| {
-        let growing_time = settings.scaling.warmup_seconds.max(SHORTEST_GROWING_TIME);
-        let grown = app
-            .active()
-            .filter(|worker| age(worker, now) >= growing_time)
-            .count();
-        let heading_for = agent
-            .sizing
-            .borrow()
-            .get(&app.name)
-            .and_then(|sizing| sizing.heading_for);
-        let coming = heading_for.unwrap_or_default().max(app.active().count()) - grown;
-        coming as u64 * full_size(app).unwrap_or_default()
-    };
-    let memory = host::memory(&host::root());
-    let spare = spare_memory(
-        memory.total,
-        memory.available,
-        apps.all.iter().map(promised).sum(),
-    );
-    spare
-        .checked_div(full_size(app).unwrap_or_default())
-        .unwrap_or_default() as usize
-}
+    fn load_of(&self, Managed { app, settings }: &Managed, usages: &Usages) -> Load {
+        let is_silent = |worker: &Worker| {
+            let silence = worker.process.as_ref().and_then(|process| self.monitor.heard(process));
+            silence.is_some_and(|heard| heard.is_silent())
+        };
+        let cpu = |worker: &Worker| usages.get(&worker.pid()?)?.cpu.filter(|_| !is_silent(worker));
+        let samples = app.active().map(|worker| (worker.started_at.elapsed(), cpu(worker)));
+        let is_warm = |worker: &&Worker| worker.started_at.elapsed() >= settings.scaling.warmup_seconds;
+        Load { silent: app.active().filter(is_warm).filter(|worker| is_silent(worker)).count(), ..Load::of(samples, &settings.scaling) }
+    }
 
-impl Agent {
-    pub fn app_statuses(&self) -> Vec<AppStatus> {
-        let (apps, sizing) = (self.apps(), self.sizing.borrow());
-        let status = |managed: &Managed| {
-            let (app, rules) = (&managed.app, &managed.settings.scaling);
-            let (load, latest) = sizing
-                .get(&app.name)
-                .map(|sizing| (sizing.load, sizing.reason))
-                .unwrap_or_default();
-            let lasting = apps.lasting_hold(managed, &self.settings, self.cpus);
-            let code = lasting
-                .or(latest.filter(|reason| !reason.is_lasting()))
-                .unwrap_or(Reason::WarmingUp);
-            let detail = match code {
-                Reason::BadSetting => managed.settings.scaling_fault.as_ref(),
-                Reason::OtherScaler => apps.other_scaler.as_ref(),
-                _ => None,
-            };
-            AppStatus {
-                name: app.name.clone(),
-                workers: app.active().count(),
-                cpu: load.mean().map(tenths),
-                scaled: lasting.is_none(),
-                min_workers: rules.floor(),
-                max_workers: rules.ceiling(self.cpus),
-                code,
-                reason: code.explained(&load, rules, self.cpus)
-                    + &detail
-                        .map(|detail| format!(": {detail}"))
-                        .unwrap_or_default(),
+    fn judge(self: &Rc<Self>, apps: &Apps, managed: &Managed, usages: &Usages) {
+        let (app, rules, now) = (&managed.app, &managed.settings.scaling, Moment::now());
+        let load = self.load_of(managed, usages);
+        let (signals, others): (Vec<_>, Vec<_>) = self.gauges.proposals(managed, load.workers).into_iter().unzip();
+        let is_stepping = self.with_sizing(app, |sizing| sizing.heading_for.is_some());
+        let (reason, winner) = match self.hold(apps, managed).or(is_stepping.then_some(Reason::Changing)) {
+            Some(reason) => {
+                self.policies.get_mut().get_mut(&app.id).map(|scaling| scaling.policy.forget_streaks());
+                (reason, self.with_sizing(app, |sizing| sizing.winner))
+            }
+            None => {
+                let may_grow = load.workers < rules.floor()
+                    || load.mean() >= Some(rules.scale_cpu_threshold)
+                    || others.iter().any(|other| other.workers > load.workers);
+                let limits = Limits {
+                    ceiling: managed.settings.ceiling(self.cpus),
+                    room: if may_grow { self.room(apps, app, usages) } else { 0 },
+                    is_host_busy: is_host_busy(usages.values().filter_map(|usage| usage.cpu).sum(), self.cpus),
+                };
+                let advice = (self.policies.get_mut().entry(app.id.clone()).or_default().policy).advise(&load, &others, rules, &limits, now);
+                let reason = match advice.workers {
+                    workers if workers == load.workers => advice.reason,
+                    workers if workers < load.workers && self.instance.phase() == Phase::Leaving => Reason::Leaving,
+                    _ => {
+                        let why = self.explain(managed, advice.reason, &load, advice.source.and_then(|index| signals.get(index)));
+                        self.begin_step(managed, advice, why)
+                    }
+                };
+                (reason, advice.source)
             }
         };
-        apps.all.iter().map(status).collect()
+        self.with_sizing(app, |sizing| (sizing.load, sizing.reason, sizing.signals, sizing.winner) = (load, Some(reason), signals, winner));
+    }
+
+    /// How many more workers of `app` fit. Those of any app that are young, or not yet started, count at their full size.
+    fn room(&self, apps: &Apps, app: &App, usages: &Usages) -> usize {
+        let full_size = |app: &App| {
+            let sizes = app.active().filter_map(|worker| Some(usages.get(&worker.pid()?)?.resident_bytes));
+            sizes.max().unwrap_or_default()
+        };
+        let promised = |Managed { app, settings }: &Managed| {
+            let growing_time = settings.scaling.warmup_seconds.max(SHORTEST_GROWING_TIME);
+            let grown = app.active().filter(|worker| worker.started_at.elapsed() >= growing_time).count();
+            let heading_for = self.with_sizing(app, |sizing| sizing.heading_for);
+            let coming = heading_for.unwrap_or_default().max(app.active().count()) - grown;
+            coming as u64 * full_size(app)
+        };
+        let memory = host::memory(&host::root());
+        let spare = spare_memory(memory.total, memory.available, apps.all.iter().map(promised).sum());
+        spare.checked_div(full_size(app)).unwrap_or_default() as usize
     }
 }

@@ -1,5 +1,6 @@
 //! Adds and removes workers.
 
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -8,151 +9,129 @@ use tokio::task::spawn_local;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use super::holds;
-use crate::agent::Agent;
-use crate::agent::changes::Change;
+use super::Scaler;
+use crate::agent::changes::{Change, INTENT_PATIENCE};
+use crate::agent::journal::Counter;
+use crate::agent::listing::LONG_PATIENCE;
 use crate::apps::Managed;
-use crate::lifecycle::Phase;
-use crate::pm2::App;
+use crate::pm2::{App, Worker};
 use crate::protocol::EventKind;
-use crate::scaling::{Advice, Load, Reason};
+use crate::scaling::growth::{Finding, Guard, new_workers};
+use crate::scaling::{Proposal, Reason};
 use crate::settings::ScalingMode;
-use crate::time::{Time, millis, seconds, spoken};
+use crate::text::{counted, unique_token};
+use crate::time::{Moment, millis, seconds, spoken};
 
 const PAUSE_BETWEEN_OBSERVATIONS: Duration = seconds(60);
+const GUARD_PERIOD: Duration = millis(400);
 
-/// Begins the step unless something stands in its way. Returns the reason for status.
-pub async fn take(agent: &'static Agent, managed: &Managed, load: &Load, advice: Advice) -> Reason {
-    let (name, from) = (&managed.app.name, load.workers);
-    let why = advice
-        .reason
-        .explained(load, &managed.settings.scaling, agent.cpus);
-    if agent.settings.host.scaling == ScalingMode::Observe {
-        let mut sizing = agent.sizing.borrow_mut();
-        let last = &mut sizing.entry(name.clone()).or_default().last_observed;
-        if last.is_none_or(|last| Time::now().since(last) >= PAUSE_BETWEEN_OBSERVATIONS) {
-            *last = Some(Time::now());
-            info!(
-                "would scale {name:?} from {from} to {}: {why}",
-                advice.workers
-            );
+impl Scaler {
+    /// Begins the step unless something stands in its way. Returns the reason for status.
+    pub(super) fn begin_step(self: &Rc<Self>, Managed { app, .. }: &Managed, advice: Proposal, why: String) -> Reason {
+        let from = app.workers.len();
+        if self.settings.host.scaling == ScalingMode::Observe {
+            if self.with_sizing(app, |sizing| sizing.last_observed).is_none_or(|last| last.elapsed() >= PAUSE_BETWEEN_OBSERVATIONS) {
+                self.with_sizing(app, |sizing| sizing.last_observed = Some(Moment::now()));
+                info!("would scale {:?} from {from} to {}: {why}", app.id, advice.workers);
+            }
+            return Reason::Observing;
+        } else if self.is_reloading() {
+            return Reason::Changing;
+        } else if self.size_sparing_tasks(app, advice.workers) == from {
+            return Reason::RunningTask;
         }
-        return Reason::Observing;
+        self.with_sizing(app, |sizing| sizing.heading_for = Some(advice.workers));
+        let (scaler, app) = (self.clone(), app.clone());
+        spawn_local(async move {
+            scaler.take_step(&app, advice, why).await;
+            scaler.listing.since(Moment::now(), LONG_PATIENCE).await;
+            scaler.with_sizing(&app, |sizing| sizing.heading_for = None);
+        });
+        advice.reason
     }
 
-    // The advice rests on a list that may be seconds old.
-    let Some(apps) = agent.fresh_apps(Duration::ZERO).await else {
-        return Reason::Changing;
-    };
-    let pids = |app: &App| {
-        app.workers
-            .iter()
-            .map(|worker| worker.pid)
-            .collect::<Vec<_>>()
-    };
-    let Some(current) = apps
-        .named(name)
-        .filter(|current| pids(&current.app) == pids(&managed.app))
-    else {
-        return Reason::Changing;
-    };
-    if let Some(reason) = holds::hold(agent, &apps, current, Time::now())
-        .or(holds::is_reloading(&agent.home).then_some(Reason::Changing))
-    {
-        return reason;
+    fn size_sparing_tasks(&self, app: &App, size: usize) -> usize {
+        let is_busy = |worker: &Worker| worker.process.as_ref().is_some_and(|process| self.ledger.get().occupies(process));
+        size.max(app.workers.iter().rposition(is_busy).map_or(0, |index| index + 1))
     }
 
-    let app = current.app.clone();
-    let last_busy = app
-        .workers
-        .iter()
-        .rposition(|worker| agent.ledger.get().occupies(worker.pid));
-    let to = advice.workers.max(last_busy.map_or(0, |index| index + 1));
-    if to == from {
-        return Reason::RunningTask;
-    }
-    agent.policies.update(|policies| {
-        policies.retain(|name, _| apps.named(name).is_some());
-        policies
-            .entry(name.clone())
-            .or_default()
-            .stepped(to > from, Time::now());
-    });
-    agent.count(
-        "scaling_steps_total",
-        &[
-            ("app", name),
-            ("direction", if to > from { "up" } else { "down" }),
-        ],
-    );
-    let details = json!({ "app": name, "from": from, "to": to, "code": advice.reason });
-    agent.record(
-        EventKind::Scale,
-        format!("scaling {name:?} from {from} to {to}: {why}"),
-        details,
-    );
+    async fn take_step(self: &Rc<Self>, judged: &App, advice: Proposal, why: String) -> Option<()> {
+        // The advice rests on a list that may be seconds old.
+        let apps = self.listing.since(Moment::now(), LONG_PATIENCE).await?;
+        let managed = apps.get(&judged.id).filter(|now| now.app.processes().eq(judged.processes()))?;
+        let app = &managed.app;
+        if !app.is_cluster {
+            self.check_ports(app);
+        }
+        let (from, to) = (app.workers.len(), self.size_sparing_tasks(app, advice.workers));
+        if from == to || self.hold(&apps, managed).is_some() || self.is_reloading() {
+            return None;
+        }
 
-    let head_for = move |name: &str, size| {
-        agent
-            .sizing
-            .borrow_mut()
-            .entry(name.to_owned())
-            .or_default()
-            .heading_for = size
-    };
-    head_for(name, Some(to));
-    spawn_local(async move {
+        let token = unique_token();
+        self.policies.update(|policies| {
+            policies.retain(|id, scaling| apps.get(id).is_some() || scaling.guard.is_some());
+            let scaling = policies.entry(app.id.clone()).or_default();
+            scaling.policy.stepped(to > from, Moment::now());
+            scaling.guard = (to > from).then(|| Guard::new(app, &token, Moment::now()));
+        });
+        self.journal.count(Counter::ScalingSteps, &[&app.id, if to > from { "up" } else { "down" }]);
+        let details = json!({ "app": app.id, "from": from, "to": to, "code": advice.reason });
+        self.journal.record(EventKind::Scale, format!("scaling {:?} from {from} to {to}: {why}", app.id), details);
+        self.policies.saved_within(INTENT_PATIENCE).await;
         if to > from {
-            grow(agent, &app, to).await
+            self.grow(app, to - from, &token).await;
         } else {
-            shrink(agent, &app, to).await
+            self.shrink(app, to).await;
         }
-        head_for(&app.name, None);
-    });
-    advice.reason
-}
+        Some(())
+    }
 
-/// PM2 gives a copy the lowest free instance number, so the next is asked for only once the last is listed.
-async fn grow(agent: &'static Agent, app: &App, to: usize) {
-    let is_wanted = || !matches!(agent.phase(), Phase::Draining | Phase::Drained);
-    let listed = async || {
-        agent
-            .recent_apps(Duration::ZERO)
-            .await
-            .named(&app.name)
-            .map_or(0, |managed| managed.app.workers.len())
-    };
-    let mut calls = Vec::new();
-    for size in app.workers.len()..to {
-        if !is_wanted() {
-            break;
-        }
-        let call = agent.change(Change::Duplicate, app, &app.workers[0]);
-        while !call.is_finished() && listed().await <= size {
-            sleep(millis(20)).await;
-        }
-        calls.push(call);
-        if listed().await != size + 1 {
-            break;
+    async fn grow(self: &Rc<Self>, app: &App, count: usize, token: &str) {
+        let (new, is_adding) = (new_workers(app, count, token), Rc::new(std::cell::Cell::new(true)));
+        spawn_local(self.clone().guard_growth(app.id.clone(), is_adding.clone()));
+        join_all(new.iter().map(|worker| self.changes.add(app, worker))).await;
+        self.listing.since(Moment::now(), LONG_PATIENCE).await;
+        is_adding.set(false);
+    }
+
+    /// The module may have died in the middle of a step.
+    pub(super) fn resume_guards(self: &Rc<Self>) {
+        for (app, _) in self.policies.get().iter().filter(|(_, scaling)| scaling.guard.is_some()) {
+            spawn_local(self.clone().guard_growth(app.clone(), Rc::default()));
         }
     }
-    join_all(calls).await;
-}
 
-/// Removes the highest instance numbers, so instance 0 always stays.
-async fn shrink(agent: &'static Agent, app: &App, to: usize) {
-    if !app.has_own_kill_timeout {
-        warn!(
-            "{:?} has the default kill_timeout, so a removed worker has only {} to finish its requests",
-            app.name,
-            spoken(app.kill_timeout)
-        );
+    async fn guard_growth(self: Rc<Self>, app: String, is_adding: Rc<std::cell::Cell<bool>>) {
+        let token = |scaler: &Scaler| Some(scaler.policies.get().get(&app)?.guard.as_ref()?.token.clone());
+        let own = token(&self);
+        // A drain stops the new workers with the others, and owes them.
+        while token(&self) == own && !self.instance.phase().is_going() {
+            sleep(GUARD_PERIOD).await;
+            let apps = self.listing.recent(Duration::ZERO).await;
+            let judge = |guard: &mut Guard| (Some(&guard.token) == own.as_ref()).then(|| guard.judge(&apps, is_adding.get()));
+            let finding = self.policies.get_mut().get_mut(&app).and_then(|scaling| judge(scaling.guard.as_mut()?));
+            match finding {
+                Some(Finding::TooEarly) => continue,
+                Some(Finding::Overruled(ours)) if !ours.is_empty() && !self.instance.phase().is_going() => {
+                    info!("{app:?} was stopped or deleted while it grew, so the {} added go too", counted(ours.len(), "worker"));
+                    join_all(ours.into_iter().map(|id| self.changes.make(Change::Discard(None), id))).await;
+                }
+                _ => {}
+            }
+            break;
+        }
+        if token(&self) == own {
+            self.policies.update(|policies| policies.get_mut(&app).map(|scaling| scaling.guard = None));
+        }
     }
-    join_all(
-        app.workers[to..]
-            .iter()
-            .rev()
-            .map(|worker| agent.change(Change::Delete, app, worker)),
-    )
-    .await;
+
+    /// Removes the highest instance numbers, so instance 0 always stays.
+    async fn shrink(&self, app: &App, to: usize) {
+        if !app.has_own_kill_timeout {
+            let time = spoken(app.kill_timeout);
+            warn!("{:?} has the default kill_timeout, so a removed worker has only {time} to finish its requests", app.id);
+        }
+        join_all(app.workers[to..].iter().rev().map(|worker| self.changes.make(Change::Delete, worker.id))).await;
+    }
 }

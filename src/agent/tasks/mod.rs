@@ -1,229 +1,177 @@
-//! Opens each task's slots as they come due, and follows the runs to their end.
+//! Opens each task's slots as they come due, and gives each to a driver of its own.
 
-mod external;
-mod fleet;
-mod ledger;
+mod callers;
 mod outcomes;
 mod slots;
+mod vigils;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::collections::HashMap;
+use std::rc::Rc;
 use std::time::Duration;
 
-pub use fleet::AGE_FOR_DECIDING;
-pub use ledger::Ledger;
-use ledger::TaskId;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::task::spawn_local;
 use tokio::time::timeout;
 
-use super::Agent;
-use crate::apps::Apps;
-use crate::protocol::TaskStatus;
-use crate::settings::Task;
-use crate::time::{Time, millis, seconds};
+use super::changes::INTENT_PATIENCE;
+use super::fleet::Members;
+use super::instance::Instance;
+use super::journal::Journal;
+use super::listing::Listing;
+use super::problems::Problems;
+use super::runner::Runners;
+use super::storage::{Stored, View};
+use crate::apps::{Apps, Managed};
+use crate::drain::{Record, TaskAtWork};
+use crate::home::Home;
+use crate::settings::{RunOn, Settings, Task};
+use crate::stores::Claims;
+use crate::tasks::{Ledger, Origin, Slot, TaskId, Vigil};
+use crate::text::unique_token;
+use crate::time::{Moment, Time, millis, seconds};
 
 /// Even with no catch-up, a slot survives a restart of the module.
 const SHORTEST_WINDOW: Duration = seconds(5);
 const MOST_LOST_SLOTS_RECORDED: usize = 20;
 /// A timer knows nothing of a clock that is set, or of hibernation.
-const LONGEST_SLEEP: Duration = seconds(10);
-const RUN_POLL: Duration = millis(250);
+const LONGEST_SLEEP: Duration = seconds(5);
 /// An app may be missing for a while at boot, or in a deployment.
 const LONGEST_ABSENCE: Duration = seconds(600);
 
-#[derive(Default)]
-pub struct Scheduler {
-    woken: Notify,
-    turns: RefCell<HashMap<TaskId, Turn>>,
-    /// A claim that is under way may become a run.
-    claiming: Cell<usize>,
-    fleet: fleet::Cache,
+pub struct Inner {
+    /// Whether the slots that were stored belong to an earlier boot or daemon.
+    has_rebooted: bool,
+    slots_changed: Notify,
+    page_changed: Notify,
+    /// Each runner boots Node, so a crowd of them at once would starve a drain.
+    booting: Semaphore,
+    /// By the slot's token.
+    callers: RefCell<HashMap<String, callers::Caller>>,
+    /// `None` for a task whose lease has been looked at, and is not watched now.
+ vigils: RefCell<HashMap<TaskId, Option<Vigil>>>,
 }
 
-/// When a task's open slots are next looked at. A task with no entry is looked at now.
-#[derive(Clone, Copy, PartialEq)]
-enum Turn {
-    UnderWay,
-    NotBefore(Time),
+impl Inner {
+    pub fn new(has_rebooted: bool, cpus: usize) -> Self {
+        Inner {
+            has_rebooted,
+            slots_changed: Notify::new(),
+            page_changed: Notify::new(),
+            booting: Semaphore::new(cpus + 1),
+            callers: RefCell::default(),
+            vigils: RefCell::default(),
+        }
+    }
+}
+
+pub struct Scheduler {
+    pub home: Home,
+    pub settings: Rc<Settings>,
+    /// An error when a bad setting holds the tasks that run once per fleet.
+    pub store: Claims,
+    pub ledger: Stored<Ledger>,
+    pub drain: View<Record>,
+    pub instance: Rc<Instance>,
+    pub members: Rc<Members>,
+    pub listing: Rc<Listing>,
+    pub runners: Rc<Runners>,
+    pub journal: Rc<Journal>,
+    pub problems: Problems,
+    pub inner: Inner,
 }
 
 impl Scheduler {
-    pub fn wake(&self) {
-        self.woken.notify_one();
-    }
-
-    /// Ends the task's pause, since what it waited for may have changed.
-    fn reconsider(&self, task: &TaskId) {
-        self.turns
-            .borrow_mut()
-            .retain(|other, turn| other != task || *turn == Turn::UnderWay);
-        self.wake();
-    }
-}
-
-pub async fn run(agent: &'static Agent) {
-    agent.sight.first_look().await;
-    let mut absent_since = HashMap::new();
-    loop {
-        agent.collect_endings();
-        let (apps, now) = (agent.apps(), Time::now());
-        let before = agent.ledger.get().agendas.clone();
-        forget_removed_tasks(agent, &apps, &mut absent_since, now);
-
-        let mut wake_at = now
-            + if agent.ledger.get().running.is_empty() {
-                LONGEST_SLEEP
-            } else {
-                RUN_POLL
-            };
-        for managed in &apps.all {
-            for task in &managed.settings.tasks {
-                wake_at = attend(agent, &managed.app.name, task, now)
-                    .into_iter()
-                    .fold(wake_at, Time::min);
+    pub async fn run(self: Rc<Self>) {
+        let (mut settings_changes, mut absent_since) = (self.listing.settings_changes(), HashMap::new());
+        let stored: Vec<String> = self.ledger.get().slots.iter().map(|slot| slot.token.clone()).collect();
+        self.instance.first_look().await;
+        if !self.ledger.saved_within(INTENT_PATIENCE * 5).await {
+            self.skip_what_may_have_run();
+        }
+        stored.into_iter().for_each(|token| _ = spawn_local(slots::resume(self.clone(), token)));
+        spawn_local(self.clone().publish_runs());
+        loop {
+            let (apps, now) = (self.listing.apps(), Time::now());
+            let before = self.ledger.get().agendas.clone();
+            self.forget_removed_tasks(&apps, &mut absent_since);
+            let tasks = apps.all.iter().flat_map(|managed| managed.settings.tasks.iter().map(move |task| (managed, task)));
+            let runnable = tasks.filter(|(managed, task)| apps.task_clash(&managed.app, task).is_none());
+            let next_slot = runnable.filter_map(|(managed, task)| self.attend(managed, task, now)).min();
+            if self.ledger.get().agendas != before {
+                self.ledger.save();
             }
+            let pause = next_slot.map_or(LONGEST_ABSENCE, |slot| slot.since(Time::now()).min(LONGEST_SLEEP));
+            timeout(pause + millis(1), settings_changes.changed()).await.ok();
         }
-        if agent.ledger.get().agendas != before {
-            agent.ledger.save();
-        }
-        timeout(
-            wake_at.since(Time::now()) + millis(1),
-            agent.scheduler.woken.notified(),
-        )
-        .await
-        .ok();
     }
-}
 
-fn forget_removed_tasks(
-    agent: &Agent,
-    apps: &Apps,
-    absent_since: &mut HashMap<String, Time>,
-    now: Time,
-) {
-    absent_since
-        .retain(|app, _| apps.named(app).is_none() && agent.ledger.get().agendas.contains_key(app));
-    agent
-        .ledger
-        .get_mut()
-        .agendas
-        .retain(|app, agendas| match apps.named(app) {
-            Some(managed) => {
-                agendas.retain(|name, _| {
-                    managed
-                        .settings
-                        .tasks
-                        .iter()
-                        .any(|task| task.keys.name == *name)
-                });
+    /// The last module could not write either, so the slots that look open may have run.
+    fn skip_what_may_have_run(&self) {
+        for agenda in self.ledger.get_mut().agendas.values_mut().flat_map(|agendas| agendas.values_mut()) {
+            agenda.cursor = agenda.cursor.max(Time::now());
+            agenda.open.clear();
+        }
+    }
+
+    fn forget_removed_tasks(&self, apps: &Apps, absent_since: &mut HashMap<String, Moment>) {
+        let agendas = &mut self.ledger.get_mut().agendas;
+        absent_since.retain(|app, _| apps.get(app).is_none() && agendas.contains_key(app));
+        agendas.retain(|app, agendas| match apps.get(app) {
+            Some(Managed { app, settings }) => {
+                agendas.retain(|name, _| settings.task(name).is_some_and(|task| apps.task_clash(app, task).is_none()));
                 !agendas.is_empty()
             }
-            None => now.since(*absent_since.entry(app.clone()).or_insert(now)) < LONGEST_ABSENCE,
+            None => absent_since.entry(app.clone()).or_insert_with(Moment::now).elapsed() < LONGEST_ABSENCE,
         });
-}
+    }
 
-/// Returns when the task next needs attention.
-fn attend(agent: &'static Agent, app: &str, task: &Task, now: Time) -> Option<Time> {
-    let (id, window) = (
-        TaskId::scheduled(app, &task.keys.name),
-        task.keys.catch_up_seconds.max(SHORTEST_WINDOW),
-    );
-    let mut ledger = agent.ledger.get_mut();
-    let agenda = ledger
-        .agendas
-        .entry(app.to_owned())
-        .or_default()
-        .entry(id.name.clone())
-        .or_default();
-    let newest = agenda.open.last().copied();
-    let first_lost = agenda.advance(&task.schedule, window, now);
-    let (oldest_open, has_new_slot) = (
-        agenda.open.first().copied(),
-        agenda.open.last().copied() > newest,
-    );
-    let next_slot = task.schedule.next_after(agenda.cursor.max(now));
-    let open = agenda.open.clone();
-    drop(ledger);
+    /// Returns the task's next slot.
+    fn attend(self: &Rc<Self>, managed: &Managed, task: &Task, now: Time) -> Option<Time> {
+        let id = TaskId::scheduled(&managed.app.id, &task.keys.name);
+        let mut ledger = self.ledger.get_mut();
+        let agenda = ledger.agendas.entry(managed.app.id.clone()).or_default().entry(id.name.clone()).or_default();
+        let first_lost = agenda.advance(&task.schedule, task.keys.catch_up_seconds.max(SHORTEST_WINDOW), now);
+        let (open, next_slot) = (agenda.open.clone(), task.schedule.next_after(agenda.cursor.max(now)));
+        let has_slot = |due: &Time| ledger.slots_of(&id).any(|slot| slot.origin == Origin::Scheduled && slot.run.slot == *due);
+        let new: Vec<Time> = open.iter().copied().filter(|due| !has_slot(due)).collect();
+        drop(ledger);
 
-    let lost = std::iter::successors(first_lost, |slot| task.schedule.next_after(*slot));
-    let lost = lost
-        .take_while(|slot| *slot <= now && !open.contains(slot))
-        .take(MOST_LOST_SLOTS_RECORDED);
-    agent.give_up(&id, &lost.collect::<Vec<_>>());
-
-    let mut turns = agent.scheduler.turns.borrow_mut();
-    match turns.get(&id) {
-        Some(Turn::UnderWay) => {}
-        _ if oldest_open.is_none() => _ = turns.remove(&id),
-        Some(Turn::NotBefore(time)) if *time > now && !has_new_slot => {
-            return next_slot.into_iter().chain([*time]).min();
+        let lost = std::iter::successors(first_lost, |slot| task.schedule.next_after(*slot));
+        let lost = lost.take_while(|slot| *slot <= now && !open.contains(slot)).take(MOST_LOST_SLOTS_RECORDED);
+        self.give_up(&id, &lost.collect::<Vec<_>>());
+        for due in new {
+            self.open(id.clone(), Some(managed.app.name()), due, Origin::Scheduled, unique_token());
         }
-        _ => {
-            turns.insert(id.clone(), Turn::UnderWay);
-            spawn_local(async move {
-                let look_again = slots::settle(agent, &id).await;
-                agent
-                    .scheduler
-                    .turns
-                    .borrow_mut()
-                    .insert(id, Turn::NotBefore(look_again));
-                agent.scheduler.wake();
-            });
+        if task.keys.run_on == RunOn::Leader {
+            self.look_at_lease_once(TaskId::scheduled(managed.app.name(), &id.name));
         }
-    }
-    next_slot
-}
-
-impl Agent {
-    pub fn has_task_under_way(&self) -> bool {
-        self.scheduler.claiming.get() > 0 || !self.ledger.get().running.is_empty()
+        next_slot
     }
 
-    /// Names the tasks that still run, and with `stop` ends those that run under a runner.
-    pub fn cut_tasks_short(&self, stop: bool) -> Vec<String> {
-        let ledger = self.ledger.get();
-        ledger
-            .running
-            .iter()
-            .filter(|running| stop && running.request_id.is_none())
-            .for_each(|running| running.handle.ask_to_stop());
-        ledger
-            .running
-            .iter()
-            .map(|running| running.task.label())
-            .collect()
+    fn open(self: &Rc<Self>, task: TaskId, app_name: Option<&str>, due: Time, origin: Origin, token: String) {
+        let mut slot = Slot::new(task, due, origin, token.clone(), self.journal.host_name());
+        slot.fleet_task.app = app_name.map(str::to_owned);
+        self.ledger.get_mut().slots.push(slot);
+        spawn_local(slots::drive(self.clone(), token));
     }
 
-    pub fn task_statuses(&self) -> Vec<TaskStatus> {
-        let (apps, ledger) = (self.apps(), self.ledger.get());
-        let status = |app: &str, Task { keys, schedule }: &Task| {
-            let id = TaskId::scheduled(app, &keys.name);
-            TaskStatus {
-                app: app.to_owned(),
-                name: keys.name.clone(),
-                cron: keys.cron.clone(),
-                timezone: keys.timezone.clone(),
-                run_on: keys.run_on,
-                next_run: schedule.next_after(Time::now()),
-                running: ledger.running(&id).is_some(),
-                last: ledger
-                    .runs
-                    .iter()
-                    .filter(|run| id.owns(run))
-                    .max_by_key(|run| run.slot)
-                    .cloned(),
-            }
-        };
-        apps.all
-            .iter()
-            .flat_map(|managed| {
-                managed
-                    .settings
-                    .tasks
-                    .iter()
-                    .map(|task| status(&managed.app.name, task))
-            })
-            .collect()
+    /// What a drain waits for.
+    pub fn at_work(&self) -> Vec<TaskAtWork> {
+        let (ledger, now) = (self.ledger.get(), Moment::now());
+        let busy = ledger.slots.iter().filter(|slot| slot.process().is_some() || slot.may_start(now));
+        busy.map(|slot| TaskAtWork {
+            label: slot.task.label(),
+            process: slot.process().map(|(handle, _)| handle.process.clone()),
+            is_runner: slot.task.app.is_some(),
+        })
+        .collect()
+    }
+
+    pub fn mark_cut(&self) {
+        self.ledger.update(|ledger| {
+            let running = ledger.slots.iter_mut().filter(|slot| slot.process().is_some());
+            running.for_each(|slot| slot.is_cut = true);
+        });
     }
 }

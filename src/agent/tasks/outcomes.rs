@@ -1,172 +1,141 @@
 //! Records what became of a slot, and tells those who should know.
 
-use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
+use tokio::time::sleep;
 use tracing::{debug, info, warn};
 
-use super::TaskId;
-use super::ledger::Running;
-use crate::agent::Agent;
-use crate::agent::report::Alert;
+use super::Scheduler;
+use crate::agent::journal::Counter;
+use crate::agent::webhook::Alert;
 use crate::protocol::{EventKind, Outcome, Run};
-use crate::tasks::STILL_RUNNING;
-use crate::tasks::runner::Ending;
-use crate::text::{counted, word};
+use crate::tasks::{Origin, Slot, TaskId, journal};
+use crate::text::{counted, json_name, unique_token};
 use crate::time::{Time, seconds};
 
-/// A function that hangs in a worker would otherwise block its later slots, on every host, for good.
-const LONGEST_EXTERNAL_RUN: Duration = seconds(86_400);
+const RETRY_PAUSE: Duration = seconds(2);
+const RETRY_AFTER_DENIAL: Duration = seconds(60);
 
-impl Agent {
-    /// Closes the slot and stores the run in one write, so that a restart neither repeats nor forgets it.
-    pub(super) fn begin(&self, running: Running, log: Option<PathBuf>) {
-        let Running {
-            task,
-            slot,
-            started_at,
-            ..
-        } = running.clone();
-        info!("task {:?} starts, for {slot}", task.label());
-        self.ledger.get_mut().running.push(running);
-        self.close_slot(
-            &task,
-            Run {
-                started_at: Some(started_at),
-                log,
-                ..task.run(slot, Outcome::Running, None)
-            },
-        );
-        self.scheduler.wake();
-    }
-
-    pub(super) fn collect_endings(&self) {
-        let running = self.ledger.get().running.clone();
-        for Running {
-            task,
-            slot,
-            handle,
-            started_at,
-            request_id,
-            ..
-        } in running
-        {
-            let is_given_up =
-                request_id.is_some() && Time::now().since(started_at) > LONGEST_EXTERNAL_RUN;
-            let silence =
-                || Ending::new(None, None, Some("it reported no end within a day".into()));
-            let Some(ending) = handle.ending().or_else(|| is_given_up.then(silence)) else {
-                continue;
-            };
-            let reason = ending.failure();
-            let begun = self
-                .ledger
-                .get()
-                .run_at(&task, slot)
-                .cloned()
-                .unwrap_or_else(|| task.run(slot, Outcome::Running, None));
-            let outcome = if reason.is_some() {
-                Outcome::Failed
-            } else {
-                Outcome::Succeeded
-            };
-            self.ledger
-                .get_mut()
-                .running
-                .retain(|running| running.handle != handle);
-            self.conclude(
-                &task,
-                Run {
-                    outcome,
-                    reason,
-                    ended_at: Some(ending.ended_at),
-                    exit_code: ending.exit_code,
-                    signal: ending.signal,
-                    ..begun
-                },
-            );
-            handle.clean_up();
-            self.scheduler.reconsider(&task);
+impl Scheduler {
+    /// Closes the slot in its agenda and keeps its run, both in the write that stores the slot.
+    pub(super) fn note_run(&self, slot: &Slot) {
+        self.ledger.update(|ledger| {
+            if let Some(agenda) = ledger.agenda(&slot.task).filter(|_| slot.origin == Origin::Scheduled) {
+                agenda.settle(slot.run.slot);
+            }
+            ledger.write(slot.run.clone());
+        });
+        if slot.run.started_at.is_some() || slot.run.outcome == Outcome::Failed {
+            self.show_fleet(slot.run.clone());
         }
     }
 
-    pub(super) fn skip(&self, task: &TaskId, slot: Time, reason: String) {
-        self.conclude(task, task.run(slot, Outcome::Skipped, Some(reason)));
+    /// Shows the cause on this slot and on those that wait behind it, until they are settled.
+    pub(super) fn note_undecided(&self, slot: &Slot, cause: &str) {
+        self.ledger.update(|ledger| {
+            let open = ledger.agenda(&slot.task).map(|agenda| agenda.open.clone()).unwrap_or_default();
+            for due in open.into_iter().filter(|due| *due >= slot.run.slot && slot.origin == Origin::Scheduled) {
+                let (outcome, reason) = (Outcome::Missed, Some(cause.to_owned()));
+                ledger.write(Run { host: slot.run.host.clone(), ..slot.task.run(due, outcome, reason) });
+            }
+        });
     }
 
-    /// For slots that are now too late. One alert covers them all.
-    pub(super) fn give_up(&self, task: &TaskId, slots: &[Time]) {
-        let missed = |slot: &Time| {
-            let cause = self
-                .ledger
-                .get()
-                .run_at(task, *slot)
-                .and_then(|run| run.reason.clone());
-            task.run(
-                *slot,
-                Outcome::Missed,
-                Some(cause.unwrap_or_else(|| "it is older than catch_up_seconds allows".into())),
-            )
+    pub(super) fn conclude(&self, slot: &Slot) {
+        self.tell_caller(slot);
+        self.inner.slots_changed.notify_waiters();
+        let run = &slot.run;
+        // A caller that is told no has its answer, and nothing has happened that the record would show.
+        let is_a_refusal = match slot.origin {
+            Origin::Scheduled => false,
+            Origin::External { .. } => run.outcome == Outcome::Missed,
+            Origin::Manual => run.started_at.is_none(),
         };
-        let Some((last, earlier)) = slots.split_last() else {
+        if is_a_refusal {
             return;
-        };
-        for run in earlier.iter().map(missed) {
-            self.count_run(&run);
-            self.ledger.get_mut().write(task, run);
         }
-        if !earlier.is_empty() {
-            info!(
-                "task {:?} missed {} on this host before {last}",
-                task.label(),
-                counted(earlier.len(), "slot")
-            );
+        let is_a_repeat = run.started_at.is_none()
+            && self.ledger.get().run_at(&slot.task, run.slot).is_some_and(|known| known.started_at.is_some());
+        self.note_run(slot);
+        match run.outcome {
+            // The host that buries its lease announces a lost run.
+            _ if is_a_repeat || run.outcome == Outcome::Lost => {}
+            _ if slot.is_crowded_out() => warn!("{}", self.count_and_describe(run)),
+            _ => self.announce(run),
         }
-        self.conclude(task, missed(last));
     }
 
-    pub(super) fn conclude(&self, task: &TaskId, run: Run) {
-        self.close_slot(task, run.clone());
-        self.count_run(&run);
-        let why = run
-            .reason
-            .as_ref()
-            .map(|reason| format!(": {reason}"))
-            .unwrap_or_default();
-        let text = format!(
-            "task {:?} {}, for {}{why}",
-            task.label(),
-            word(run.outcome),
-            run.slot
-        );
+    /// For slots that are too old to be opened. One alert covers them all.
+    pub(super) fn give_up(&self, task: &TaskId, slots: &[Time]) {
+        for (index, slot) in slots.iter().enumerate() {
+            let cause = self.ledger.get().run_at(task, *slot).and_then(|run| run.reason.clone());
+            let cause = cause.unwrap_or_else(|| "it is older than catch_up_seconds allows".into());
+            let run = Run { host: Some(self.journal.host_name()), ..task.run(*slot, Outcome::Missed, Some(cause)) };
+            self.ledger.update(|ledger| ledger.write(run.clone()));
+            if index + 1 < slots.len() {
+                self.count_and_describe(&run);
+                continue;
+            } else if index > 0 {
+                info!("task {:?} missed {} on this host before {slot}", task.label(), counted(index, "slot"));
+            }
+            self.announce(&run);
+        }
+    }
+
+    pub(super) fn announce(&self, run: &Run) {
+        let text = self.count_and_describe(run);
         match run.outcome {
-            Outcome::Failed => self.announce(Alert::TaskFailed, EventKind::Task, text, run),
-            Outcome::Missed => self.announce(Alert::TaskMissed, EventKind::Task, text, run),
-            Outcome::Succeeded => self.record(EventKind::Task, text, run),
-            Outcome::Skipped if run.reason.as_deref() == Some(STILL_RUNNING) => warn!("{text}"),
+            Outcome::Failed => self.journal.announce(Alert::TaskFailed, EventKind::Task, text, run),
+            Outcome::Missed => self.journal.announce(Alert::TaskMissed, EventKind::Task, text, run),
+            Outcome::Lost => self.journal.announce(Alert::TaskLost, EventKind::Task, text, run),
+            Outcome::Succeeded => self.journal.record(EventKind::Task, text, run),
             // Every follower skips every slot.
             Outcome::Skipped | Outcome::Running => debug!("{text}"),
         }
     }
 
-    fn close_slot(&self, task: &TaskId, run: Run) {
-        self.ledger.update(|ledger| {
-            if let Some(agenda) = ledger.agenda(task) {
-                agenda.settle(run.slot);
-            }
-            ledger.write(task, run);
-        });
+    fn count_and_describe(&self, run: &Run) -> String {
+        let outcome = json_name(run.outcome);
+        self.journal.count(Counter::TaskRuns, &[run.app.as_deref().unwrap_or_default(), &run.task, &outcome]);
+        let why = run.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
+        format!("task {:?} {outcome}, for {}{why}", TaskId::of(run).label(), run.slot)
     }
 
-    fn count_run(&self, run: &Run) {
-        let app = run.app.as_deref().unwrap_or_default();
-        self.count(
-            "task_runs_total",
-            &[
-                ("app", app),
-                ("task", &run.task),
-                ("outcome", &word(run.outcome)),
-            ],
-        );
+    pub(super) fn show_fleet(&self, run: Run) {
+        if matches!(self.store, Ok(Some(_))) {
+            self.ledger.update(|ledger| ledger.write_for_fleet(run));
+            self.inner.page_changed.notify_one();
+        }
+    }
+
+    /// Keeps this host's page in the store up to date. No run waits for it.
+    pub(super) async fn publish_runs(self: Rc<Self>) {
+        let Ok(Some(store)) = &self.store else {
+            return;
+        };
+        loop {
+            let runs = self.ledger.get().fleet_runs.clone();
+            if runs.is_empty() {
+                self.inner.page_changed.notified().await;
+                continue;
+            }
+            let (owner, number) = self.ledger.update(|ledger| ledger.page.get_or_insert_with(|| (unique_token(), None)).clone());
+            let published = journal::publish(&**store, &owner, number, runs, Time::now()).await;
+            let explain = |error| format!("tasks --fleet lacks this host's latest runs, since they cannot be written: {error}");
+            self.problems.set("fleet runs", published.as_ref().err().map(explain));
+            match published {
+                Ok(number) => {
+                    self.ledger.update(|ledger| ledger.page = Some((owner, Some(number))));
+                    self.inner.page_changed.notified().await;
+                }
+                Err(error) => sleep(if error.is_denied { RETRY_AFTER_DENIAL } else { RETRY_PAUSE }).await,
+            }
+        }
+    }
+
+    pub async fn fleet_runs(&self) -> Result<Vec<Run>, String> {
+        let store = self.store.clone()?.ok_or("there is no claim_store, so the hosts share no record of their runs; set one")?;
+        journal::read_all(&*store).await.map_err(|error| error.message)
     }
 }

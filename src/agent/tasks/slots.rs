@@ -1,246 +1,258 @@
-//! Settles one task's open slots, oldest first: runs them, skips them, or says why it cannot tell yet.
+//! Carries out what one slot's machine asks for.
 
-use std::sync::LazyLock;
+use std::rc::Rc;
 use std::time::Duration;
 
-use tracing::warn;
+use nix::sys::signal::Signal;
+use tokio::time::timeout;
+use tracing::info;
 
-use super::TaskId;
-use super::ledger::Running;
-use crate::agent::Agent;
-use crate::apps::Managed;
-use crate::pm2::{Launch, WorkerState};
-use crate::protocol::Outcome;
-use crate::settings::Task;
-use crate::tasks::runner::Job;
-use crate::tasks::{Claimed, Decision, RunOn, STILL_RUNNING, Situation, decide};
-use crate::text::{path_segment, unique_token, word};
-use crate::time::{Time, millis, seconds};
+use super::Scheduler;
+use crate::agent::listing::AT_REST;
+use crate::agent::runner::Prepared;
+use crate::host::{self, ProcessTable};
+use crate::pm2::WorkerState;
+use crate::settings::RunOn;
+use crate::tasks::runner::{Handle, Job, rotate_log};
+use crate::tasks::{Action, Answer, Claim, Claimed, ClaimStore, Leases, Now, Observed, Origin, Rules, Situation, Slot, StoreError};
+use crate::text::json_name;
+use crate::time::{Moment, Time, millis, seconds};
 
 /// Recent enough to show that the app was stopped, or its tasks changed, before the slot.
 const LIST_AGE: Duration = millis(500);
-const SHORTEST_RETRY: Duration = seconds(1);
-const LONGEST_RETRY: Duration = seconds(30);
+/// After this long a task runs by the list in hand, rather than not at all.
+const LIST_PATIENCE: Duration = seconds(6);
+const SAVE_PATIENCE: Duration = seconds(5);
+const POLL: Duration = millis(250);
+/// An external run has no timeout, so it holds a drain as long as a task's default one would.
+const LONGEST_HOLD: Duration = seconds(3600);
 
-static TOKEN: LazyLock<String> = LazyLock::new(unique_token);
-
-enum Attempt {
-    Settled,
-    NotBefore(Time),
-    Undecided(String),
+fn now() -> Now {
+    Now { time: Time::now(), moment: Moment::now() }
 }
 
-/// Returns when to look again at the slots that stay open.
-pub async fn settle(agent: &'static Agent, id: &TaskId) -> Time {
-    let open_slots = || {
-        agent
-            .ledger
-            .get_mut()
-            .agenda(id)
-            .map(|agenda| agenda.open.clone())
-            .unwrap_or_default()
-    };
-    let apps = agent.recent_apps(LIST_AGE).await;
-    let managed = id.app.as_ref().and_then(|app| apps.named(app));
-    let task = managed.and_then(|managed| {
-        managed
-            .settings
-            .tasks
-            .iter()
-            .find(|task| task.keys.name == id.name)
-    });
-    let Some((managed, task)) = managed.zip(task) else {
-        return Time::now() + SHORTEST_RETRY;
-    };
+/// For a slot that an earlier module stored.
+pub async fn resume(scheduler: Rc<Scheduler>, token: String) {
+    scheduler.await_caller(&token).await;
+    let was_running = scheduler.ledger.get_mut().slot(&token).is_some_and(|slot| slot.process().is_some());
+    let is_from_earlier_boot = was_running && scheduler.inner.has_rebooted;
+    Driver { scheduler, token, is_from_earlier_boot, prepared: None }.run().await;
+}
 
-    let (mut look_again, mut last_tried) = (None::<Time>, None);
-    // Slots may open while an earlier one is being tried.
-    while let Some(slot) = open_slots()
-        .into_iter()
-        .find(|slot| Some(*slot) > last_tried)
-    {
-        last_tried = Some(slot);
-        match attempt(agent, id, managed, task, slot).await {
-            Attempt::Settled => {}
-            Attempt::NotBefore(time) => look_again = look_again.into_iter().chain([time]).min(),
-            Attempt::Undecided(cause) => {
-                for later in open_slots().into_iter().filter(|later| *later >= slot) {
-                    agent
-                        .ledger
-                        .get_mut()
-                        .write(id, id.run(later, Outcome::Missed, Some(cause.clone())));
-                }
-                agent.ledger.save();
-                let now = Time::now();
-                return now + (now.since(slot) / 4).clamp(SHORTEST_RETRY, LONGEST_RETRY);
+pub async fn drive(scheduler: Rc<Scheduler>, token: String) {
+    Driver { scheduler, token, is_from_earlier_boot: false, prepared: None }.run().await;
+}
+
+struct Driver {
+    scheduler: Rc<Scheduler>,
+    token: String,
+    is_from_earlier_boot: bool,
+    prepared: Option<(Prepared, Job)>,
+}
+
+impl Driver {
+    async fn run(mut self) {
+        let scheduler = self.scheduler.clone();
+        let mut turn_to_boot = None;
+        while let Some((action, slot, rules)) = self.step() {
+            // The host may begin to leave while this waits, so the machine is asked again.
+            if action == Action::Prepare && slot.task.app.is_some() && turn_to_boot.is_none() {
+                turn_to_boot = scheduler.inner.booting.acquire().await.ok();
+                continue;
+            }
+            let answer = self.perform(action, &slot, &rules).await;
+            turn_to_boot = None;
+            if let Some((answer, slot)) = answer.zip(scheduler.ledger.get_mut().slot(&self.token)) {
+                slot.answered(answer, &rules, now());
             }
         }
+        scheduler.ledger.update(|ledger| ledger.slots.retain(|slot| slot.token != self.token));
+        scheduler.inner.slots_changed.notify_waiters();
     }
-    look_again.unwrap_or_default()
-}
 
-async fn attempt(
-    agent: &'static Agent,
-    id: &TaskId,
-    managed: &Managed,
-    task: &Task,
-    slot: Time,
-) -> Attempt {
-    // A clock that was far off can open a slot again, and our own claim on it would look like a win.
-    if agent.ledger.get().has_started(id, slot) {
-        agent
-            .ledger
-            .update(|ledger| ledger.agenda(id).map(|agenda| agenda.settle(slot)));
-        return Attempt::Settled;
+    /// `None` once the slot is over.
+    fn step(&self) -> Option<(Action, Slot, Rules)> {
+        let ledger = &self.scheduler.ledger;
+        let slot = ledger.get_mut().slot(&self.token)?.clone();
+        let is_open = ledger.get_mut().agenda(&slot.task).is_some_and(|agenda| agenda.open.contains(&slot.run.slot));
+        if slot.origin == Origin::Scheduled && slot.is_deciding() && !is_open {
+            return None;
+        }
+        let situation = self.situation(&slot);
+        let mut ledger = ledger.get_mut();
+        let slot = ledger.slot(&self.token)?;
+        let action = slot.step(&situation, now());
+        (action != Action::Finish).then(|| (action, slot.clone(), situation.rules))
     }
-    let for_fleet = task.keys.run_on == RunOn::Leader;
-    let store = if for_fleet {
-        agent.claim_store()
-    } else {
-        Ok(None)
-    };
-    let skip = |reason: String| {
-        agent.skip(id, slot, reason);
-        Attempt::Settled
-    };
-    let store = match store {
-        Ok(store) => store,
-        Err(fault) => return skip(format!("held by a bad setting: {fault}")),
-    };
-    // An app that is stopping may only be restarting.
-    let may_return =
-        agent.drain.get().owes(&managed.app.name) || managed.app.has(WorkerState::Stopping);
-    let is_returning = may_return && managed.app.is_stopped();
-    let unavailable = || match agent.phase() {
-        phase if phase.is_going() => Some(format!("this host is {}", word(phase))),
-        _ => (managed.app.is_stopped() && !is_returning).then(|| "its app is stopped".to_owned()),
-    };
-    let standing = if for_fleet && unavailable().is_none() {
-        Some(agent.standing_for(slot, store.is_some()).await)
-    } else {
+
+    fn situation(&self, slot: &Slot) -> Situation {
+        let scheduler = &self.scheduler;
+        let apps = scheduler.listing.apps();
+        let managed = slot.task.app.as_ref().and_then(|app| apps.get(app));
+        let keys = managed.and_then(|managed| Some(&managed.settings.task(&slot.task.name)?.keys));
+        let is_for_fleet = keys.is_none_or(|keys| keys.run_on == RunOn::Leader);
+        let rules = Rules {
+            is_for_fleet,
+            uses_store: is_for_fleet && self.store().is_some(),
+            takeover: scheduler.settings.host.takeover_seconds,
+            catch_up: keys.map_or(Duration::MAX, |keys| keys.catch_up_seconds),
+            timeout: keys.map_or(LONGEST_HOLD, |keys| keys.timeout_seconds),
+            retries: keys.map_or(0, |keys| keys.retries),
+            retry_pause: keys.map_or(Duration::ZERO, |keys| keys.retry_seconds),
+        };
+
+        // Somebody who asks for a run may have stopped the app for it.
+        let stopped = managed.map(|managed| &managed.app).filter(|app| app.is_stopped() && slot.origin == Origin::Scheduled);
+        // An app that is stopping may only be restarting.
+        let is_returning = stopped.is_some_and(|app| app.has(WorkerState::Stopping) || scheduler.drain.get().owed.contains_key(&app.id));
+        let unavailable = match (scheduler.instance.phase(), &scheduler.store) {
+            (_, Err(fault)) if is_for_fleet => Some(format!("held by a bad setting: {fault}")),
+            (phase, _) if phase.is_going() => Some(format!("this host is {}", json_name(phase))),
+            _ if slot.origin != Origin::Scheduled && !scheduler.has_caller(&slot.token) => Some("its caller has gone".into()),
+            _ if slot.task.app.is_some() && keys.is_none() => Some("its app was deleted, or no longer has it".into()),
+            _ => (stopped.is_some() && !is_returning).then(|| "its app is stopped".into()),
+        };
+        Situation { unavailable, is_returning, ..scheduler.ledger.get().situation(slot, rules) }
+    }
+
+    fn store(&self) -> Option<&dyn ClaimStore> {
+        self.scheduler.store.as_ref().ok()?.as_deref()
+    }
+
+    async fn perform(&mut self, action: Action, slot: &Slot, rules: &Rules) -> Option<Answer> {
+        let scheduler = self.scheduler.clone();
+        match action {
+            Action::Wait(pause) => _ = timeout(pause.min(seconds(5)), scheduler.inner.slots_changed.notified()).await,
+            Action::Consult => return Some(self.consult(slot, rules).await),
+            Action::Save => {
+                if slot.run.started_at.is_some() {
+                    scheduler.note_run(slot);
+                }
+                let is_saved = scheduler.ledger.saved_within(SAVE_PATIENCE).await;
+                return Some(Answer::Saved(is_saved));
+            }
+            Action::Claim | Action::TakeLease | Action::RewriteLease(_) | Action::BuryLease(_) => {
+                return Some(self.ask_store(action, slot).await);
+            }
+            Action::KeepVigil => scheduler.keep_vigil(slot),
+            Action::Prepare => return Some(Answer::Prepared(self.prepare(slot, rules).await)),
+            Action::Go => {
+                info!("task {:?} starts, for {}", slot.task.label(), slot.run.slot);
+                scheduler.tell_caller(slot);
+                scheduler.inner.slots_changed.notify_waiters();
+                if let Some((prepared, job)) = self.prepared.take() {
+                    scheduler.runners.go(prepared, job).await;
+                }
+            }
+            Action::Abandon => {
+                let handle = self.prepared.take()?.0.handle;
+                tokio::task::spawn_local(scheduler.runners.clone().clean_up_when_ended(handle));
+            }
+            Action::Observe(handle) => return Some(Answer::Observed(self.observe(&handle, slot).await)),
+            Action::EndOrphans(handle, is_killing) => {
+                let signal = if is_killing { Signal::SIGKILL } else { Signal::SIGTERM };
+                ProcessTable::snapshot().session_of(&handle.process).iter().for_each(|orphan| orphan.signal(signal));
+            }
+            Action::Undecided(cause) => scheduler.note_undecided(slot, &cause),
+            Action::Conclude => scheduler.conclude(slot),
+            Action::Finish => {}
+        }
         None
-    };
-
-    agent.collect_endings();
-    let takeover = agent.settings.host.takeover_seconds;
-    let situation = Situation {
-        unavailable: unavailable()
-            .or((for_fleet && standing.is_none()).then(|| "this host was not available".into())),
-        standing: standing.as_ref(),
-        has_store: store.is_some(),
-        running_since: agent
-            .ledger
-            .get()
-            .running(id)
-            .map(|running| running.started_at),
-        takeover,
-        catch_up: task.keys.catch_up_seconds,
-    };
-    let now = Time::now();
-    let decision = decide(slot, &situation, now);
-    match decision {
-        Decision::Skip(reason) => return skip(reason),
-        Decision::Retry(cause) => return Attempt::Undecided(cause),
-        Decision::TooLate => {
-            agent.give_up(id, &[slot]);
-            return Attempt::Settled;
-        }
-        Decision::Wait => {
-            let turn = slot
-                + takeover
-                    * standing
-                        .and_then(|standing| standing.rank)
-                        .unwrap_or_default();
-            return Attempt::NotBefore(if turn > now {
-                turn
-            } else {
-                now + SHORTEST_RETRY
-            });
-        }
-        _ if is_returning => return Attempt::NotBefore(now + SHORTEST_RETRY),
-        Decision::Run | Decision::Claim | Decision::ClaimAndSkip => {}
     }
 
-    // Fetched first, since a claim that is won cannot be given back.
-    let launch = match agent.pm2.launch_of(&managed.app.name).await {
-        Ok(Some(launch)) => launch,
-        Ok(None) => return skip("its app was deleted".into()),
-        Err(error) => return Attempt::Undecided(error.to_string()),
-    };
-    if let Some(reason) = unavailable() {
-        return skip(reason);
-    }
-    if let Some(store) = store {
-        match agent.claim(store, &TOKEN, id, slot).await {
-            Claimed::Won => {}
-            Claimed::Lost(_) | Claimed::Undecided(_) if decision == Decision::ClaimAndSkip => {}
-            Claimed::Lost(holder) => {
-                if holder == agent.host_name() {
-                    warn!(
-                        "task {:?}: this host claimed {slot} before the module restarted, so it may not have run",
-                        id.label()
-                    );
-                }
-                return skip(format!("claimed by {holder}"));
-            }
-            Claimed::Undecided(cause) => {
-                return Attempt::Undecided(format!("the claim is undecided: {cause}"));
-            }
-        }
-    }
-    if decision == Decision::ClaimAndSkip {
-        return skip(STILL_RUNNING.into());
-    }
-    start(agent, id, task, slot, launch);
-    Attempt::Settled
+    async fn consult(&self, slot: &Slot, rules: &Rules) -> Answer {
+        let (scheduler, now) = (&self.scheduler, Moment::now());
+ if slot.task.app.is_some() {
+            // Slots that are due together share one list.
+            let is_on_time = slot.is_deciding() && slot.origin == Origin::Scheduled;
+ let since = if is_on_time { slot.due().moment() } else { now };
+ let since = (since - LIST_AGE).clamp(now - AT_REST, now);
+ scheduler.listing.since(since, LIST_PATIENCE).await;
 }
+        let is_ranked = rules.is_for_fleet && slot.origin != Origin::Manual && slot.is_deciding();
+        Answer::Consulted(match is_ranked {
+            true if self.situation(slot).unavailable.is_some() => Some(scheduler.members.standing()),
+            true => Some(scheduler.members.standing_for(slot.due(), rules.uses_store).await),
+            false => None,
+        })
+    }
 
-fn start(agent: &'static Agent, id: &TaskId, task: &Task, slot: Time, launch: Launch) {
-    let Launch {
-        directory,
-        mut environment,
-        uid,
-        gid,
-    } = launch;
-    environment.insert("PM2_LIFECYCLE_SLOT".into(), slot.to_string());
-    let folder = agent
-        .home
-        .logs()
-        .join(path_segment(id.app.as_deref().unwrap_or_default()));
-    let (log, timeout) = (
-        folder.join(format!("{}.log", path_segment(&id.name))),
-        task.keys.timeout_seconds,
-    );
-    let job = Job {
-        command: task.keys.command.clone(),
-        directory,
-        environment,
-        uid,
-        gid,
-        timeout,
-        log,
-        result_file: agent.new_result_file(),
-    };
-    let now = Time::now();
-    match agent.start_job(&job) {
-        Ok(handle) => {
-            let running = Running {
-                task: id.clone(),
-                slot,
-                started_at: now,
-                times_out_at: now + timeout,
-                handle,
-                request_id: None,
+    async fn ask_store(&self, action: Action, slot: &Slot) -> Answer {
+        let Scheduler { problems, journal, .. } = &*self.scheduler;
+        let Some(store) = self.store() else {
+            // The setting was removed while the slot was stored.
+            let gone = StoreError { is_denied: true, message: "there is no claim_store".into() };
+            return match action {
+                Action::Claim => Answer::Claimed(Claimed::Lost("a host that had a claim_store".into())),
+                Action::TakeLease => Answer::Leased(Err(gone)),
+                _ => Answer::LeaseWritten(Err(gone)),
             };
-            agent.begin(running, Some(job.log));
+        };
+        let leases = Leases::new(store, &slot.fleet_task);
+        let report = |error: Option<&StoreError>| {
+            let consequence = "runs of a task on different hosts may overlap, since its lease cannot be written";
+            problems.set("leases", error.map(|error| format!("{consequence}: {error}")));
+        };
+        let written = match action {
+            Action::TakeLease => {
+                let leased = leases.take(&slot.token, slot.run_for_lease(now())).await;
+                report(leased.as_ref().err());
+                return Answer::Leased(leased);
+            }
+            Action::RewriteLease(lease) => leases.rewrite(&lease).await,
+            Action::BuryLease(lease) => self.scheduler.bury(&leases, &lease, &slot.token).await,
+            _ => {
+                let claim = Claim::new(&slot.token, &journal.host_name(), Time::now());
+                let claimed = claim.attempt(store, &Claim::key(&slot.fleet_task, slot.run.slot)).await;
+                problems.set("claims", if let Claimed::Undecided(cause) = &claimed { Some(cause.clone()) } else { None });
+                return Answer::Claimed(claimed);
+            }
+        };
+        report(written.as_ref().err());
+        Answer::LeaseWritten(written)
+    }
+
+    async fn prepare(&mut self, slot: &Slot, rules: &Rules) -> Result<Handle, String> {
+        let scheduler = &self.scheduler;
+        let Some(app) = &slot.task.app else {
+            let process = scheduler.caller_process(&slot.token).ok_or("its caller has gone")?;
+            return Ok(Handle { process, result_file: scheduler.runners.new_result_file() });
+        };
+        let apps = scheduler.listing.apps();
+        let found = apps.get(app).and_then(|managed| Some((managed.app.launch(), managed.settings.task(&slot.task.name)?)));
+        let (mut launch, task) = found.ok_or("its app was deleted, or no longer has it")?;
+        let account = host::account(launch.user.as_deref(), launch.group.as_deref()).map_err(|cause| format!("it was not run, since {cause}"))?;
+        launch.environment.insert("PM2_LIFECYCLE_SLOT".into(), slot.run.slot.to_string());
+        launch.environment.insert("PM2_LIFECYCLE_ATTEMPT".into(), (slot.run.attempts + 1).to_string());
+
+        let log = scheduler.home.logs().join(format!("{}.log", slot.task.path()));
+        if let Some(slot) = scheduler.ledger.get_mut().slot(&self.token).filter(|slot| slot.run.attempts == 0) {
+            (slot.run.log_offset, slot.run.log) = (Some(rotate_log(&log)), Some(log.clone()));
         }
-        Err(error) => agent.conclude(
-            id,
-            id.run(
-                slot,
-                Outcome::Failed,
-                Some(format!("could not start its runner: {error}")),
-            ),
-        ),
+        let (command, directory, environment) = (task.keys.command.clone(), launch.directory, launch.environment);
+        let job = Job { command, directory, environment, account, timeout: rules.timeout, log };
+        let prepared = scheduler.runners.prepare().await.map_err(|error| format!("could not start its runner: {error}"))?;
+        Ok(self.prepared.insert((prepared, job)).0.handle.clone())
+    }
+
+    async fn observe(&mut self, handle: &Handle, slot: &Slot) -> Observed {
+        let scheduler = self.scheduler.clone();
+        let observed = scheduler.runners.observe(handle, slot.task.app.is_some());
+        let with_host = std::mem::take(&mut self.is_from_earlier_boot);
+        match observed {
+            Observed::Running | Observed::Orphaned => scheduler.runners.next_ending(POLL).await,
+            Observed::Vanished { .. } => return Observed::Vanished { with_host },
+            Observed::Ended(_) => {
+                // The result is the only record of the run until the ledger has it.
+                let handle = handle.clone();
+                tokio::task::spawn_local(async move {
+                    while !scheduler.ledger.saved_within(SAVE_PATIENCE).await {
+                        tokio::time::sleep(SAVE_PATIENCE).await;
+                    }
+                    scheduler.runners.clean_up(&handle);
+                });
+            }
+        }
+        observed
     }
 }

@@ -1,6 +1,7 @@
 //! `replay`: reads a trace, runs the policy over it and shows the result.
 
 mod svg;
+mod tuning;
 
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Read, Write};
@@ -8,17 +9,21 @@ use std::path::Path;
 
 use super::args::ReplayOptions;
 use super::output::{BOLD, bars, paint, peaks, remark};
-use super::{Context, Exit, YES};
+use super::{Context, Exit, NO, YES};
 use crate::scaling::trace::{self, LARGEST_FILE};
-use crate::scaling::{Replay, Score, replay};
+use crate::scaling::{Replay, Score, in_cores, replay};
+use crate::scaling::tune::Choice;
 use crate::settings::AppSettings;
 use crate::text::counted;
 
+const DEFAULT_MAX_UNSERVED: f64 = 0.1;
 const CHART_WIDTH: usize = 72;
 const CHART_HEIGHT: usize = 5;
 
 pub fn run(mut context: Context, options: &ReplayOptions) -> Exit {
-    context.override_with(options.set.iter().cloned())?;
+    let cores = options.cores.into();
+ let stored = Choice::of(&context.settings().scaling, cores);
+ context.override_with(options.set.iter().cloned())?;
     let installed = AppSettings::parse(
         "replay",
         &Default::default(),
@@ -40,19 +45,23 @@ pub fn run(mut context: Context, options: &ReplayOptions) -> Exit {
             counted(trace.gaps, "gap")
         ));
     }
-    let result = replay(
-        trace.rates,
-        options.cores.into(),
-        options.peak_cores,
-        &installed.scaling,
-    );
-
-    if let Some(path) = &options.svg {
-        fs::write(path, svg::draw(&result))
-            .map_err(|error| format!("could not write {}: {error}", path.display()))?;
+    let demand = in_cores(trace.rates, options.peak_cores);
+    let draw = |picture: &dyn Fn() -> String| match &options.svg {
+        Some(path) => fs::write(path, picture()).map_err(|error| format!("could not write {}: {error}", path.display())),
+        None => Ok(()),
+    };
+    if options.tune {
+        let limit = options.max_unserved.unwrap_or(DEFAULT_MAX_UNSERVED);
+        let found = tuning::search(&demand, cores, &installed.scaling, limit);
+        draw(&|| svg::draw_frontier(&found))?;
+        context.show(&found, |found| tuning::view(found, &stored, limit));
+        return Ok(if found.best.is_some() { YES } else { NO });
     }
+
+    let result = replay(&demand, cores, &installed.scaling);
+    draw(&|| svg::draw(&demand, &result))?;
     if options.csv {
-        return match write_csv(&result) {
+        return match write_csv(&demand, &result) {
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 Err(format!("could not write the rows: {error}"))
             }
@@ -60,7 +69,7 @@ pub fn run(mut context: Context, options: &ReplayOptions) -> Exit {
         };
     }
     context.show(&result.score, |score| {
-        format!("{}\n\n{}", summary(score), chart(&result))
+        format!("{}\n\n{}", summary(score), chart(&demand, &result))
     });
     Ok(YES)
 }
@@ -80,9 +89,7 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn write_csv(
-    Replay {
-        demand,
-        workers,
+    demand: &[f64], Replay { workers,
         serving,
         ..
     }: &Replay,
@@ -128,9 +135,9 @@ fn summary(score: &Score) -> String {
 }
 
 /// Demand above workers, on one scale.
-fn chart(result: &Replay) -> String {
+fn chart(demand: &[f64], result: &Replay) -> String {
     let series = [
-        ("Demand, in cores", peaks(&result.demand, CHART_WIDTH)),
+        ("Demand, in cores", peaks(demand, CHART_WIDTH)),
         ("Workers", peaks(&result.workers, CHART_WIDTH)),
     ];
     let top = series

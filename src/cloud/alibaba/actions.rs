@@ -8,8 +8,8 @@ use super::Alibaba;
 use super::api::{ESS, PAGE_SIZE, parameters};
 use crate::cloud::{CloudError, Completion, Fault, Result};
 use crate::lifecycle::{Barrier, Hold, Hook, Peer, Verdict, batch_barrier};
-use crate::text::{counted, sha256_hex, word};
-use crate::time::{Time, seconds};
+use crate::text::{counted, sha256_hex, json_name};
+use crate::time::{Moment, Time, seconds};
 
 /// For the whole wait, and shared by the batch.
 const MOST_HEARTBEATS: u32 = 20;
@@ -23,7 +23,7 @@ pub struct Action {
     /// The other instances that it covers.
     pub peers: Vec<String>,
     /// On the early side: the API does not say when the wait began, nor what heartbeats others have sent.
-    expires: Time,
+    expires: Moment,
     heartbeats_left: u32,
     /// Once this host is done it sends no heartbeat for a batch, whether or not it could say so.
     is_done: bool,
@@ -52,10 +52,10 @@ impl Alibaba {
         &self,
         group: &str,
         hook: &Hook,
-        needed_until: Time,
+        needed_until: Moment,
     ) -> Result<Hold> {
         let action = self.action(group, hook).await?;
-        let now = Time::now();
+        let now = Moment::now();
         let mut expires = action.expires;
         let (left, needed) = (expires.since(now), needed_until.since(now));
         let is_due = action.heartbeats_left > 0 && !action.is_done && left < hook.timeout * 2 / 3;
@@ -181,7 +181,7 @@ impl Alibaba {
         token: &str,
         verdict: Verdict,
     ) -> Result<()> {
-        let result = word(verdict);
+        let result = json_name(verdict);
         let query = parameters([
             ("LifecycleHookId", hook_id),
             ("LifecycleActionToken", token),
@@ -242,10 +242,10 @@ impl Alibaba {
             let began = activity
                 .start_time
                 .as_deref()
-                .and_then(Time::parse)
+                .and_then(|time| Some(self.api.metadata().ok()?.moment_of(Time::parse(time)?)))
                 .max(self.not_waiting_at.get());
             let action = Action {
-                expires: began.unwrap_or_else(Time::now) + hook.timeout,
+                expires: began.unwrap_or_else(Moment::now) + hook.timeout,
                 activity: activity.scaling_activity_id,
                 token: found.lifecycle_action_token,
                 peers: found

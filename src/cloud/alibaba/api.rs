@@ -7,7 +7,7 @@ use url::{Position, Url};
 use super::signer::{Pairs, authorization, canonical_query};
 use crate::cloud::http::fetch;
 use crate::cloud::metadata::{KeyCache, Metadata, RoleKeys};
-use crate::cloud::{CloudError, Fault, Proxy, Result, api_fault, http_client, variable};
+use crate::cloud::{CloudError, Fault, Route, Result, api_fault, http_client, variable};
 use crate::settings::Settings;
 use crate::text::sha256_hex;
 use crate::time::Time;
@@ -143,7 +143,7 @@ impl Api {
             ("content-length", "0"),
         ]));
 
-        let request = http_client(Proxy::FromEnvironment, &url)
+        let request = http_client(Route::Proxied, &url)
             .map_err(unreachable)?
             .post(url);
         let request = headers.iter().fold(request, |request, (name, value)| {

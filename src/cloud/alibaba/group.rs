@@ -9,11 +9,11 @@ use serde_json::Value;
 use super::Alibaba;
 use super::api::{numbered, parameters};
 use super::signer::Pairs;
-use crate::cloud::{Balancers, CloudError, Completion, Fault, Hooks, Members, Membership, Result};
+use crate::cloud::{Balancers, Completion, Hooks, Members, Membership, Result};
 use crate::lifecycle::{Balancing, Hold, Hook, Stage, Transition, Verdict};
 use crate::tasks::{Fleet, Scope};
 use crate::text::excerpt;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, seconds};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -65,9 +65,9 @@ impl ListedHook {
             } else {
                 Verdict::Abandon
             },
-            notifies: self
-                .notification_arn
-                .is_some_and(|target| !target.is_empty()),
+            // A hook with no target is listed with one that ends so.
+ notifies: self.notification_arn.is_some_and(|target| !target.is_empty() && !target.ends_with("null/null")),
+ longest_hold: Some(seconds(21_600)),
         })
     }
 }
@@ -125,7 +125,7 @@ impl Hooks for Alibaba {
     }
 
     async fn membership(&self) -> Result<Membership> {
-        let asked_at = Time::now();
+        let asked_at = Moment::now();
         let own = self
             .instances_among(&[self.api.instance_id().await?])
             .await?
@@ -151,7 +151,7 @@ impl Hooks for Alibaba {
         Ok(listed.into_iter().filter_map(ListedHook::active).collect())
     }
 
-    async fn heartbeat(&self, group: &str, hook: &Hook, needed_until: Time) -> Result<Hold> {
+    async fn heartbeat(&self, group: &str, hook: &Hook, needed_until: Moment) -> Result<Hold> {
         let held = self.hold_action(group, hook, needed_until).await;
         self.forget_if_over(hook, held)
     }
@@ -210,10 +210,4 @@ impl Balancers for Alibaba {
         })
     }
 
-    async fn set_registered(&self, target_group: &str, _registered: bool) -> Result<()> {
-        Err(CloudError::new(
-            Fault::Other,
-            format!("{target_group} is not a target group on Alibaba Cloud"),
-        ))
     }
-}

@@ -8,7 +8,7 @@ use super::api::{ECS, PAGE_SIZE, numbered, parameters};
 use crate::cloud::{CloudError, Fault, Result};
 use crate::home::MODULE_NAME;
 use crate::lifecycle::{Peer, Verdict};
-use crate::text::{sha256_hex, word};
+use crate::text::{sha256_hex, json_name};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -22,7 +22,7 @@ pub struct Tag {
 fn mark_text(activity: &str, verdict: Verdict) -> String {
     format!(
         "v1:{}:{}",
-        word(verdict).to_lowercase(),
+        json_name(verdict).to_lowercase(),
         &sha256_hex(activity)[..32]
     )
 }

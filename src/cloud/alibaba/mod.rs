@@ -20,8 +20,8 @@ pub use policy::policy;
 use super::metadata::Metadata;
 use super::{Identity, Notices, Result};
 use crate::lifecycle::Interruption;
-use crate::settings::{Settings, StoreAddress};
-use crate::time::{Time, seconds};
+use crate::settings::{Settings, Bucket};
+use crate::time::{Moment, Time, seconds};
 
 const METADATA_ADDRESS: &str = "http://100.100.100.200";
 
@@ -31,7 +31,7 @@ pub struct Alibaba {
     /// The pending action of each hook, by the hook's id.
     actions: RefCell<HashMap<String, actions::Action>>,
     /// When the instance was last seen outside a wait state: no wait began earlier.
-    not_waiting_at: Cell<Option<Time>>,
+    not_waiting_at: Cell<Option<Moment>>,
 }
 
 impl Alibaba {
@@ -52,7 +52,7 @@ impl Alibaba {
         }
     }
 
-    pub fn claim_store(&self, address: &StoreAddress) -> oss::OssClaims {
+    pub fn claim_store(&self, address: &Bucket) -> oss::OssClaims {
         oss::OssClaims::new(self.api.clone(), address.clone())
     }
 }
@@ -75,8 +75,7 @@ impl Notices for Alibaba {
         };
         let at = Time::parse(&at_text).ok_or_else(|| metadata.unexpected(PATH, &at_text))?;
         Ok(Some(Interruption {
-            action: "terminate".into(),
-            at,
+            hibernates: false, at: metadata.moment_of(at),
             at_text,
             longest_warning: self.spot_warning(),
         }))
@@ -84,14 +83,19 @@ impl Notices for Alibaba {
 }
 
 #[test]
-fn the_default_addresses_are_those_inside_a_vpc() {
-    assert_eq!(METADATA_ADDRESS, "http://100.100.100.200");
-    assert_eq!(
-        api::ESS.default_address("cn-hangzhou"),
-        "https://ess-vpc.cn-hangzhou.aliyuncs.com/"
-    );
-    assert_eq!(
-        oss::default_address("b", "cn-hangzhou", true),
-        "https://b.oss-cn-hangzhou-internal.aliyuncs.com"
-    );
+fn the_metadata_address_is_the_setting_then_the_default_and_none_off_the_cloud() {
+    let address = |settings: &Settings, on_ecs| {
+        let cloud = Alibaba::new(settings, on_ecs);
+        cloud.api.metadata().ok().map(|metadata| metadata.base.to_string())
+    };
+    let mut settings = Settings::default();
+    assert_eq!(address(&settings, true).unwrap(), "http://100.100.100.200/");
+    settings.host.metadata_url = "http://127.0.0.1:2".parse().ok();
+    assert_eq!(address(&settings, true).unwrap(), "http://127.0.0.1:2/");
+    assert_eq!(address(&settings, false), None);
+}
+
+#[test]
+fn the_apis_are_reached_inside_the_vpc() {
+    assert_eq!(api::ESS.default_address("cn-hangzhou"), "https://ess-vpc.cn-hangzhou.aliyuncs.com/");
 }

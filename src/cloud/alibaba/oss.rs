@@ -14,30 +14,34 @@ use url::Url;
 
 use super::api::{Api, fault};
 use super::signer::Sha256Only;
-use crate::cloud::http::fetch;
-use crate::cloud::{CloudError, Proxy, http_client};
-use crate::settings::StoreAddress;
-use crate::tasks::ClaimStore;
+use crate::cloud::http::fetch_from_api;
+use crate::cloud::{CloudError, Fault, Route, http_client, xml_element};
+use crate::settings::Bucket;
+use crate::tasks::{ClaimStore, StoreError};
 use crate::text::RESERVED;
 
 const PROBE_KEY: &str = "overwrite-probe";
 
 pub struct OssClaims {
     api: Rc<Api>,
-    address: StoreAddress,
+    address: Bucket,
     /// Whether the bucket honours the condition, once that is known.
     is_sound: Cell<Option<bool>>,
 }
 
-pub fn default_address(bucket: &str, region: &str, from_inside: bool) -> String {
-    format!(
-        "https://{bucket}.oss-{region}{}.aliyuncs.com",
-        if from_inside { "-internal" } else { "" }
-    )
+/// The internal address works from a VPC with no way out, but only within its region.
+fn default_address(bucket: &str, region: &str, own_region: Option<&str>) -> String {
+    let network = if own_region == Some(region) { "-internal" } else { "" };
+    format!("https://{bucket}.oss-{region}{network}.aliyuncs.com")
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Operation { Create, Overwrite, Read }
+
+fn failure(message: String) -> StoreError { CloudError::new(Fault::Other, message).into() }
+
 impl OssClaims {
-    pub fn new(api: Rc<Api>, address: StoreAddress) -> Self {
+    pub fn new(api: Rc<Api>, address: Bucket) -> Self {
         OssClaims {
             api,
             address,
@@ -48,24 +52,23 @@ impl OssClaims {
     fn name(&self) -> String {
         format!(
             "the claim store oss://{}/{}",
-            self.address.bucket, self.address.prefix
+            self.address.name, self.address.prefix
         )
     }
 
-    fn refuse_if_unsound(&self) -> Result<(), String> {
+    fn refuse_if_unsound(&self) -> Result<(), StoreError> {
         if self.is_sound.get() == Some(false) {
             let advice = "use a bucket on which versioning was never enabled";
-            return Err(format!(
-                "{} is refused: the bucket is versioned, so every host would win every claim; {advice}",
-                self.name()
-            ));
-        }
+            return Err(failure(format!("{} is refused: the bucket is versioned, so every host would win every claim; {advice}",
+                self.name()))); }
         Ok(())
     }
 
-    async fn put_if_absent(&self, key: &str, body: &[u8]) -> Result<bool, String> {
+    async fn probe_once(&self) -> Result<(), StoreError> { if self.is_sound.get().is_none() { self.check().await?; } self.refuse_if_unsound() }
+
+ async fn put_if_absent(&self, key: &str, body: &[u8]) -> Result<bool, StoreError> {
         let reply = self
-            .request("oss:PutObject", Method::PUT, key, body)
+            .request(Operation::Create, key, body)
             .await?;
         // Versioning can be switched on at any time.
         if reply.headers().contains_key("x-oss-version-id") {
@@ -77,56 +80,50 @@ impl OssClaims {
 
     async fn request(
         &self,
-        permission: &str,
-        method: Method,
+        operation: Operation,
         key: &str,
         body: &[u8],
-    ) -> Result<http::Response<String>, String> {
-        let action = format!("{permission} on {}", self.name());
+    ) -> Result<http::Response<String>, StoreError> {
+        let permission = if operation == Operation::Read { "oss:GetObject" } else { "oss:PutObject" };
+ let action = format!("{permission} on {}", self.name());
         let request = self
-            .signed(method, key, body)
+            .signed(operation, key, body)
             .await
-            .map_err(|error| format!("{action} failed: {error}"))?;
-        let reply = fetch(request)
+            .map_err(|error| failure(format!("{action} failed: {error}")))?;
+        let reply = fetch_from_api(request)
             .await
-            .map_err(|cause| CloudError::unreachable(&action, &cause).message)?;
-        let code = crate::cloud::xml_error_code(reply.body())
+            .map_err(|cause| CloudError::unreachable(&action, &cause))?;
+        let code = xml_element(reply.body(), "Code")
             .unwrap_or(reply.status().as_str())
             .to_owned();
-        if reply.status().is_success()
-            || reply.status() == StatusCode::CONFLICT && code == "FileAlreadyExists"
+        let is_an_answer = matches!((operation, reply.status(), code.as_str()), (Operation::Create, StatusCode::CONFLICT, "FileAlreadyExists") | (Operation::Read, StatusCode::NOT_FOUND, "NoSuchKey"));
+ if reply.status().is_success() || is_an_answer
         {
             return Ok(reply);
         }
-        let error = CloudError::refused(
-            fault(&code),
-            &action,
-            &code,
-            "check the bucket's name and region",
-        );
+        let detail = match fault(&code) { Fault::Denied => xml_element(reply.body(), "Message").unwrap_or_default(), _ => "check the bucket's name and region" };
+ let error = CloudError::refused(fault(&code), &action, &code, detail);
         self.api.keys.forget_if_refused(&error);
-        Err(error.message)
+        Err(error.into())
     }
 
     async fn signed(
-        &self,
-        method: Method,
+        &self, operation: Operation,
         key: &str,
         body: &[u8],
     ) -> Result<reqwest::RequestBuilder, Box<dyn Error>> {
-        let StoreAddress {
-            bucket,
-            prefix,
-            region: named_region,
+        let Bucket {
+            name: bucket, prefix, region: named_region,
             ..
         } = &self.address;
-        let region = match named_region {
-            Some(region) => region.clone(),
-            None => self.api.metadata()?.identity().await?.region,
+        let own_region = match (self.api.metadata(), named_region) {
+            (Err(_), Some(_)) => None,
+            (metadata, _) => Some(metadata?.identity().await?.region),
         };
+        let region = named_region.clone().or(own_region.clone()).unwrap_or_default();
         let base = match self.api.api_url.clone()? {
             Some(url) => format!("{}/{bucket}", url.as_str().trim_end_matches('/')),
-            None => default_address(bucket, &region, named_region.is_none()),
+            None => default_address(bucket, &region, own_region.as_deref()),
         };
         let path: String = format!("{prefix}{key}")
             .split('/')
@@ -135,9 +132,9 @@ impl OssClaims {
         let url = Url::parse(&format!("{base}{path}"))?;
 
         let request = http::Request::builder()
-            .method(method)
+            .method(if operation == Operation::Read { Method::GET } else { Method::PUT })
             .uri(url.as_str())
-            .header("x-oss-forbid-overwrite", "true");
+            .header("x-oss-forbid-overwrite", (operation != Operation::Overwrite).to_string());
         let (mut parts, ()) = request.body(())?.into_parts();
         let keys = self.api.credentials().await?;
         let credential = Credential {
@@ -162,7 +159,7 @@ impl OssClaims {
             .to_str()?
             .replace("AdditionalHeaders=, ", "");
         parts.headers.insert(AUTHORIZATION, authorization.parse()?);
-        Ok(http_client(Proxy::FromEnvironment, &url)?
+        Ok(http_client(Route::Proxied, &url)?
             .request(parts.method, url)
             .headers(parts.headers)
             .body(body.to_vec()))
@@ -171,32 +168,36 @@ impl OssClaims {
 
 #[async_trait(?Send)]
 impl ClaimStore for OssClaims {
-    async fn create(&self, key: &str, body: &[u8]) -> Result<bool, String> {
-        if self.is_sound.get().is_none() {
-            self.check().await?;
-        }
-        self.refuse_if_unsound()?;
+    async fn create(&self, key: &str, body: &[u8]) -> Result<bool, StoreError> {
+        self.probe_once().await?;
         self.put_if_absent(key, body).await
     }
 
-    async fn read(&self, key: &str) -> Result<Vec<u8>, String> {
+    async fn write(&self, key: &str, body: &[u8]) -> Result<(), StoreError> {
+        self.request(Operation::Overwrite, key, body).await.map(drop)
+    }
+
+    async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
         // Reading back our own write proves nothing unless the condition is known to hold.
-        self.refuse_if_unsound()?;
-        self.is_sound
-            .get()
-            .ok_or_else(|| format!("{} has not been checked yet", self.name()))?;
-        Ok(self
-            .request("oss:GetObject", Method::GET, key, b"")
-            .await?
-            .into_body()
-            .into_bytes())
+        self.probe_once().await?;
+        let reply = self.request(Operation::Read, key, b"").await?;
+        Ok(reply.status().is_success().then(|| reply.into_body().into_bytes()))
     }
 
     /// Writes one probe object twice: the second write must be refused.
-    async fn check(&self) -> Result<(), String> {
+    async fn check(&self) -> Result<(), StoreError> {
         let overwritten = self.put_if_absent(PROBE_KEY, b"{}").await?
             && self.put_if_absent(PROBE_KEY, b"{}").await?;
         self.is_sound.set(Some(!overwritten));
-        self.read(PROBE_KEY).await.map(drop)
+        self.refuse_if_unsound()?;
+ self.request(Operation::Read, PROBE_KEY, b"").await.map(drop)
     }
+}
+
+#[test]
+fn a_bucket_in_the_instances_own_region_is_reached_from_inside() {
+    let from = |own_region| default_address("b", "cn-hangzhou", own_region);
+    assert_eq!(from(Some("cn-hangzhou")), "https://b.oss-cn-hangzhou-internal.aliyuncs.com");
+    assert_eq!(from(Some("cn-beijing")), "https://b.oss-cn-hangzhou.aliyuncs.com");
+    assert_eq!(from(None), "https://b.oss-cn-hangzhou.aliyuncs.com");
 }

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::Alibaba;
-use crate::cloud::{CloudError, PROBE_INSTANCE, PROBE_NAME, Permissions, Provider, uses_hooks};
+use crate::cloud::{CloudError, PROBE_INSTANCE, PROBE_NAME, Permissions, Provider, own_bucket, uses_hooks};
 use crate::lifecycle::{Balancing, Verdict};
 use crate::settings::Settings;
 
@@ -31,15 +31,10 @@ pub fn policy(settings: &Settings) -> Value {
             allow(&["ecs:TagResources"], "acs:ecs:*:*:instance/*"),
         ]);
     }
-    if let Some(store) = settings
-        .host
-        .claim_store
-        .as_ref()
-        .filter(|store| store.provider == Provider::Alibaba)
-    {
-        statements.push(allow(
+    if let Some(store) = own_bucket(settings, Provider::Alibaba) {
+statements.push(allow(
             &["oss:PutObject", "oss:GetObject"],
-            &format!("acs:oss:*:*:{}/{}*", store.bucket, store.prefix),
+            &format!("acs:oss:*:*:{}/{}*", store.name, store.prefix),
         ));
     }
     json!({ "Version": "1", "Statement": statements })

@@ -3,14 +3,17 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use aws_sdk_autoscaling::types::AutoScalingGroup;
 use aws_sdk_elasticloadbalancingv2::Client;
 use aws_sdk_elasticloadbalancingv2::types::TargetDescription;
 use futures_util::future::join_all;
 
 use super::Aws;
-use crate::cloud::{Balancers, Result};
+use crate::cloud::{Balancers, Result, TargetGroups};
 use crate::lifecycle::Balancing;
 use crate::time::seconds;
+
+pub(super) struct Attributes { delay: Option<Duration>, is_network: bool }
 
 impl Aws {
     async fn load_balancing(&self) -> Result<Client> {
@@ -19,10 +22,10 @@ impl Aws {
         ))
     }
 
-    pub(super) async fn deregistration_delay(
+    pub(super) async fn attributes(
         &self,
         target_group: &str,
-    ) -> Result<Option<Duration>> {
+    ) -> Result<Attributes> {
         let reply = self
             .load_balancing()
             .await?
@@ -34,13 +37,13 @@ impl Aws {
             self.session
                 .failure("elasticloadbalancing:DescribeTargetGroupAttributes", error)
         })?;
-        let delay = reply
-            .attributes()
-            .iter()
-            .find(|attribute| attribute.key() == Some("deregistration_delay.timeout_seconds"));
-        Ok(delay
-            .and_then(|attribute| attribute.value()?.parse().ok())
-            .map(seconds))
+        let value = |key| reply.attributes().iter().find(|attribute| attribute.key() == Some(key))?.value();
+        let delay = value("deregistration_delay.timeout_seconds");
+        Ok(Attributes {
+            delay: delay.and_then(|delay| delay.parse().ok()).map(seconds),
+            // Only a TCP, TLS or UDP target group has it, and asking for the protocol would take another permission.
+            is_network: value("proxy_protocol_v2.enabled").is_some(),
+        })
     }
 
     pub(super) async fn change_target(
@@ -91,7 +94,8 @@ impl Balancers for Aws {
                 .target_groups
                 .extend_from_slice(group.target_group_arns());
             balancing.others |= !group.load_balancer_names().is_empty();
-            for source in group.traffic_sources() {
+            balancing.replaces_unhealthy = replaces_unhealthy(&group);
+ for source in group.traffic_sources() {
                 match source.identifier() {
                     Some(arn) if balancing.target_groups.iter().any(|known| known == arn) => {}
                     Some(arn) if source.r#type() == Some("elbv2") => {
@@ -101,25 +105,29 @@ impl Balancers for Aws {
                 }
             }
         }
-        let delays = join_all(
-            balancing
-                .target_groups
-                .iter()
-                .map(|arn| self.deregistration_delay(arn)),
-        )
-        .await;
-        balancing.delay_fault = delays
-            .iter()
-            .find_map(|delay| Some(delay.as_ref().err()?.message.clone()));
-        let longest = delays
-            .into_iter()
-            .try_fold(Duration::ZERO, |longest, delay| {
-                Some(longest.max(delay.ok()??))
-            });
-        balancing.delay = longest.filter(|_| !balancing.others);
+        let target_groups = balancing.target_groups.clone();
+        for read in join_all(target_groups.iter().map(|arn| self.attributes(arn))).await {
+            match read {
+                Ok(Attributes { delay, is_network }) => {
+                    balancing.delay = balancing.delay.max(delay);
+                    balancing.has_network_balancer |= is_network;
+                }
+                Err(error) => balancing.delay_fault = Some(error.message),
+            }
+        }
         Ok(balancing)
     }
+}
 
+fn replaces_unhealthy(group: &AutoScalingGroup) -> bool {
+    let mut checks = group.health_check_type().unwrap_or_default().split(',');
+    let mut suspended = group.suspended_processes().iter();
+    checks.any(|check| matches!(check.trim(), "ELB" | "VPC_LATTICE"))
+        && !suspended.any(|process| matches!(process.process_name(), Some("HealthCheck" | "ReplaceUnhealthy")))
+}
+
+#[async_trait(?Send)]
+impl TargetGroups for Aws {
     async fn set_registered(&self, target_group: &str, registered: bool) -> Result<()> {
         match self
             .change_target(target_group, &self.session.instance_id().await?, registered)

@@ -9,8 +9,8 @@ use aws_sdk_autoscaling::types::LifecycleHook;
 use super::Aws;
 use crate::cloud::{Completion, Hooks, Membership, Result};
 use crate::lifecycle::{Hold, Hook, Stage, Transition, Verdict};
-use crate::text::{excerpt, word};
-use crate::time::{Time, seconds};
+use crate::text::{excerpt, json_name};
+use crate::time::{Moment, seconds};
 
 impl Aws {
     pub(super) async fn auto_scaling(&self) -> Result<Client> {
@@ -27,20 +27,13 @@ impl Hooks for Aws {
 
     async fn membership(&self) -> Result<Membership> {
         let id = self.session.instance_id().await?;
-        let reply = self
-            .auto_scaling()
-            .await?
-            .describe_auto_scaling_instances()
-            .instance_ids(&id)
-            .send()
-            .await;
+        let call = self.auto_scaling().await?.describe_auto_scaling_instances().instance_ids(&id);
+ let reply = call.into_paginator().items().send().try_collect().await;
         let reply = reply.map_err(|error| {
             self.session
                 .failure("autoscaling:DescribeAutoScalingInstances", error)
         })?;
-        let own = reply
-            .auto_scaling_instances()
-            .iter()
+        let own = reply.iter()
             .find(|instance| instance.instance_id() == Some(&id));
         Ok(own.map_or(Membership::OUTSIDE, |own| Membership {
             group: own.auto_scaling_group_name().map(str::to_owned),
@@ -64,7 +57,7 @@ impl Hooks for Aws {
         Ok(reply.lifecycle_hooks().iter().filter_map(hook).collect())
     }
 
-    async fn heartbeat(&self, group: &str, hook: &Hook, _needed_until: Time) -> Result<Hold> {
+    async fn heartbeat(&self, group: &str, hook: &Hook, _needed_until: Moment) -> Result<Hold> {
         let call = self
             .auto_scaling()
             .await?
@@ -91,7 +84,7 @@ impl Hooks for Aws {
         let call = call
             .lifecycle_hook_name(&hook.name)
             .instance_id(self.session.instance_id().await?);
-        let reply = call.lifecycle_action_result(word(verdict)).send().await;
+        let reply = call.lifecycle_action_result(json_name(verdict)).send().await;
         reply.map_err(|error| {
             self.session
                 .failure("autoscaling:CompleteLifecycleAction", error)
@@ -106,8 +99,9 @@ fn hook(listed: &LifecycleHook) -> Option<Hook> {
         "autoscaling:EC2_INSTANCE_TERMINATING" => Transition::Terminate,
         _ => return None,
     };
-    Some(Hook {
-        timeout: seconds(listed.heartbeat_timeout().unwrap_or(3600).max(1) as u64),
+    let timeout = seconds(listed.heartbeat_timeout().unwrap_or(3600).max(1) as u64);
+ let stated = listed.global_timeout().filter(|limit| *limit > 0).map(|limit| seconds(limit as u64));
+ Some(Hook { timeout, longest_hold: stated.or(Some((timeout * 100).min(seconds(48 * 3600)))),
         default_result: if listed.default_result() == Some("CONTINUE") {
             Verdict::Continue
         } else {

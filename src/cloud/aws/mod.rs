@@ -7,6 +7,8 @@ mod notices;
 mod policy;
 mod s3;
 mod session;
+mod sqs;
+mod transport;
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -17,7 +19,7 @@ use url::Url;
 
 use super::metadata::Metadata;
 use super::variable;
-use crate::settings::{Settings, StoreAddress, is_off};
+use crate::settings::{Settings, Bucket, is_off};
 
 pub struct Aws {
     session: Arc<Session>,
@@ -47,7 +49,7 @@ impl Aws {
         }
     }
 
-    pub fn claim_store(&self, address: &StoreAddress) -> s3::S3Claims {
+    pub fn claim_store(&self, address: &Bucket) -> s3::S3Claims {
         s3::S3Claims::new(self.session.clone(), address.clone())
     }
 }

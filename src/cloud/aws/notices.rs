@@ -6,10 +6,11 @@ use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::Aws;
-use crate::cloud::{Identity, Notices, Result};
+use crate::cloud::{Advisories, Identity, Notices, Result};
+use crate::cloud::metadata::Metadata;
 use crate::lifecycle::{Interruption, Target};
 use crate::text::excerpt;
-use crate::time::{Time, seconds};
+use crate::time::{Moment, Time, seconds};
 
 const SPOT_WARNING: Duration = seconds(120);
 
@@ -34,16 +35,15 @@ struct Event {
     not_before: String,
 }
 
-fn interruption(action: &str, time: &str) -> Option<Interruption> {
-    let longest_warning = match action {
-        "terminate" | "stop" => SPOT_WARNING,
+fn interruption(metadata: &Metadata, action: &str, time: &str) -> Option<Interruption> {
+    let (longest_warning, hibernates) = match action {
+        "terminate" | "stop" => (SPOT_WARNING, false),
         // Hibernation starts with the notice.
-        "hibernate" => seconds(15),
+        "hibernate" => (seconds(15), true),
         _ => return None,
     };
     Some(Interruption {
-        action: action.to_owned(),
-        at: Time::parse(time)?,
+        hibernates, at: metadata.moment_of(Time::parse(time)?),
         at_text: time.to_owned(),
         longest_warning,
     })
@@ -63,18 +63,22 @@ impl Notices for Aws {
         const PATH: &str = "meta-data/spot/instance-action";
         let metadata = self.session.metadata()?;
         if let Some(InstanceAction { action, time }) = metadata.json(PATH).await? {
-            return interruption(&action, &time)
+            return interruption(metadata, &action, &time)
                 .map(Some)
                 .ok_or_else(|| metadata.unexpected(PATH, &format!("{action} at {time}")));
         }
         // The legacy item may hold something other than a time, or keep the time of a termination that failed.
         let legacy = metadata.text("meta-data/spot/termination-time").await?;
         Ok(legacy
-            .and_then(|time| interruption("terminate", &time))
-            .filter(|notice| notice.at > Time::now()))
+            .and_then(|time| interruption(metadata, "terminate", &time))
+            .filter(|notice| notice.at > Moment::now()))
     }
 
-    async fn target(&self) -> Result<Option<Target>> {
+    }
+
+#[async_trait(?Send)]
+impl Advisories for Aws {
+ async fn target(&self) -> Result<Option<Target>> {
         const PATH: &str = "meta-data/autoscaling/target-lifecycle-state";
         let metadata = self.session.metadata()?;
         let Some(state) = metadata.text(PATH).await? else {

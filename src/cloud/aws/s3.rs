@@ -4,44 +4,37 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use object_store::aws::{AmazonS3, AmazonS3Builder, AwsCredential};
-use object_store::client::{HttpClient, HttpConnector};
+
 use object_store::path::Path;
 use object_store::{
-    ClientOptions, Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
+    Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
     StaticCredentialProvider, UpdateVersion,
 };
 use url::Url;
 
 use super::Session;
-use crate::cloud::{CloudError, Fault, PROBE_NAME, Proxy, http_client};
-use crate::settings::StoreAddress;
-use crate::tasks::ClaimStore;
+use super::session::Variant;
+use super::transport::Checked;
+use crate::cloud::{CloudError, Fault, PROBE_NAME, Route, http_client, xml_element};
+use crate::settings::Bucket;
+use crate::tasks::{ClaimStore, StoreError};
 use crate::text::root_cause;
 
 pub struct S3Claims {
     session: Arc<Session>,
-    address: StoreAddress,
+    address: Bucket,
 }
 
-/// Hands object_store the module's own client, with its timeouts.
-#[derive(Debug)]
-struct SharedClient(reqwest::Client);
-
-impl HttpConnector for SharedClient {
-    fn connect(&self, _: &ClientOptions) -> object_store::Result<HttpClient> {
-        Ok(HttpClient::new(self.0.clone()))
-    }
-}
-
-fn default_endpoint(region: &str) -> String {
-    format!(
-        "https://s3.{region}.amazonaws.com{}",
-        if region.starts_with("cn-") { ".cn" } else { "" }
-    )
+/// The FIPS endpoints take the bucket only in the host name.
+fn default_endpoint(bucket: &str, region: &str, Variant { fips, dual_stack }: Variant) -> String {
+    let service = if fips { format!("{bucket}.s3-fips") } else { "s3".into() };
+    let stack = if dual_stack { ".dualstack" } else { "" };
+    let country = if region.starts_with("cn-") { ".cn" } else { "" };
+    format!("https://{service}{stack}.{region}.amazonaws.com{country}")
 }
 
 impl S3Claims {
-    pub fn new(session: Arc<Session>, address: StoreAddress) -> Self {
+    pub fn new(session: Arc<Session>, address: Bucket) -> Self {
         S3Claims { session, address }
     }
 
@@ -50,10 +43,9 @@ impl S3Claims {
             Some(region) => region.clone(),
             None => self.session.region().await?,
         };
-        let endpoint = self
-            .session
-            .endpoint("S3")?
-            .unwrap_or_else(|| default_endpoint(&region));
+        let named = self.session.endpoint("S3")?;
+        let variant = match named { Some(_) => Variant::default(), None => self.session.variant().await };
+        let endpoint = named.unwrap_or_else(|| default_endpoint(&self.address.name, &region, variant));
         let keys = self.session.credentials().await?;
         let credential = AwsCredential {
             key_id: keys.access_key_id,
@@ -61,13 +53,13 @@ impl S3Claims {
             token: keys.token,
         };
         let bucket = AmazonS3Builder::new()
-            .with_bucket_name(&self.address.bucket)
+            .with_bucket_name(&self.address.name)
             .with_region(region)
-            .with_http_connector(SharedClient(http_client(
-                Proxy::FromEnvironment,
+            .with_http_connector(Checked(http_client(
+                Route::Proxied,
                 &Url::parse(&endpoint)?,
             )?))
-            .with_endpoint(endpoint)
+            .with_endpoint(endpoint).with_virtual_hosted_style_request(variant.fips)
             .with_credentials(Arc::new(StaticCredentialProvider::new(credential)))
             // The caller retries, after reading the claim back.
             .with_retry(RetryConfig {
@@ -85,20 +77,21 @@ impl S3Claims {
         action: &str,
         key: &str,
         call: impl AsyncFnOnce(AmazonS3, Path) -> object_store::Result<T>,
-    ) -> Result<T, String> {
+    ) -> Result<T, StoreError> {
         let action = format!(
             "{action} on the claim store s3://{}/{}",
-            self.address.bucket, self.address.prefix
+            self.address.name, self.address.prefix
         );
         let (bucket, path) = self
             .open(key)
             .await
-            .map_err(|error| format!("{action} failed: {error}"))?;
+            .map_err(|error| CloudError::new(Fault::Other, format!("{action} failed: {error}")))?;
         call(bucket, path).await.map_err(|error| {
             let cause = root_cause(&error);
-            let error = match crate::cloud::xml_error_code(&error.to_string()) {
+            let body = error.to_string();
+ let error = match xml_element(&body, "Code") {
                 Some(code @ "AccessDenied") => {
-                    CloudError::refused(Fault::Denied, &action, code, "")
+                    CloudError::refused(Fault::Denied, &action, code, xml_element(&body, "Message").unwrap_or_default())
                 }
                 Some(code)
                     if code.contains("Token")
@@ -116,14 +109,13 @@ impl S3Claims {
                 None => CloudError::unreachable(&action, &cause),
             };
             self.session.keys.forget_if_refused(&error);
-            error.message
-        })
+            error.into() })
     }
 }
 
 #[async_trait(?Send)]
 impl ClaimStore for S3Claims {
-    async fn create(&self, key: &str, body: &[u8]) -> Result<bool, String> {
+    async fn create(&self, key: &str, body: &[u8]) -> Result<bool, StoreError> {
         self.with_object("s3:PutObject", key, async |bucket, path| {
             match bucket
                 .put_opts(&path, body.to_vec().into(), PutMode::Create.into())
@@ -136,15 +128,19 @@ impl ClaimStore for S3Claims {
         .await
     }
 
-    async fn read(&self, key: &str) -> Result<Vec<u8>, String> {
-        self.with_object("s3:GetObject", key, async |bucket, path| {
-            Ok(bucket.get(&path).await?.bytes().await?.to_vec())
-        })
-        .await
+    async fn write(&self, key: &str, body: &[u8]) -> Result<(), StoreError> {
+        self.with_object("s3:PutObject", key, async |bucket, path| bucket.put(&path, body.to_vec().into()).await.map(drop)).await
+    }
+
+    async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
+        self.with_object("s3:GetObject", key, async |bucket, path| match bucket.get(&path).await {
+            Err(error @ Error::NotFound { .. }) if !lacks_bucket(&error) => Ok(None),
+            found => Ok(Some(found?.bytes().await?.to_vec())),
+        }).await
     }
 
     /// A write on a condition that cannot hold. S3 asks for both permissions before it looks at the condition.
-    async fn check(&self) -> Result<(), String> {
+    async fn check(&self) -> Result<(), StoreError> {
         let impossible = PutMode::Update(UpdateVersion {
             e_tag: Some(format!("\"{}\"", "0".repeat(32))),
             version: None,
@@ -157,7 +153,7 @@ impl ClaimStore for S3Claims {
                 .await
             {
                 Err(error @ (Error::Precondition { .. } | Error::NotFound { .. }))
-                    if !error.to_string().contains("NoSuchBucket") =>
+                    if !lacks_bucket(&error) =>
                 {
                     Ok(())
                 }
@@ -168,14 +164,20 @@ impl ClaimStore for S3Claims {
     }
 }
 
+fn lacks_bucket(error: &Error) -> bool {
+    xml_element(&error.to_string(), "Code") == Some("NoSuchBucket")
+}
+
+/// The hosts are those that botocore's endpoint rules give.
 #[test]
-fn the_default_endpoint_is_the_regions_own() {
-    assert_eq!(
-        default_endpoint("eu-west-1"),
-        "https://s3.eu-west-1.amazonaws.com"
-    );
-    assert_eq!(
-        default_endpoint("cn-north-1"),
-        "https://s3.cn-north-1.amazonaws.com.cn"
-    );
+fn the_default_endpoint_follows_the_region_and_the_variant() {
+    for (region, fips, dual_stack, host) in [
+        ("eu-west-1", false, false, "s3.eu-west-1.amazonaws.com"),
+        ("cn-north-1", false, false, "s3.cn-north-1.amazonaws.com.cn"),
+        ("cn-north-1", false, true, "s3.dualstack.cn-north-1.amazonaws.com.cn"),
+        ("us-east-1", true, false, "b.s3-fips.us-east-1.amazonaws.com"),
+        ("us-east-1", true, true, "b.s3-fips.dualstack.us-east-1.amazonaws.com"),
+    ] {
+        assert_eq!(default_endpoint("b", region, Variant { fips, dual_stack }), format!("https://{host}"));
+    }
 }

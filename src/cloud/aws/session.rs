@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use aws_config::default_provider::use_dual_stack::use_dual_stack_provider;
+use aws_config::default_provider::use_fips::use_fips_provider;
 use aws_config::environment::EnvironmentVariableCredentialsProvider;
 use aws_config::identity::IdentityCache;
 use aws_config::profile::{ProfileFileCredentialsProvider, ProfileFileRegionProvider};
@@ -13,15 +15,16 @@ use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_credential_types::Credentials;
 use aws_credential_types::provider::error::CredentialsError;
 use aws_credential_types::provider::{ProvideCredentials, future};
-use aws_sdk_autoscaling::config::SharedHttpClient;
+
 use aws_sdk_autoscaling::config::http::HttpResponse;
 use aws_sdk_autoscaling::error::{ProvideErrorMetadata, SdkError};
-use aws_smithy_http_client::proxy::ProxyConfig;
-use aws_smithy_http_client::{Builder, ConnectorBuilder, tls};
+
+
 use tokio::sync::OnceCell;
 
+use super::transport::sdk_client;
 use crate::cloud::metadata::{KeyCache, Metadata, RoleKeys};
-use crate::cloud::{CloudError, Fault, Result, api_fault, variable, xml_error_code};
+use crate::cloud::{CloudError, Fault, Result, api_fault, variable, xml_element};
 use crate::settings::Settings;
 use crate::text::root_cause;
 use crate::time::{Time, seconds};
@@ -31,7 +34,11 @@ pub struct Session {
     api_url: Result<Option<String>>,
     pub keys: KeyCache,
     config: OnceCell<SdkConfig>,
-}
+ variant: OnceCell<Variant>, }
+
+/// Which of a service's endpoints the environment or the profile asks for.
+#[derive(Clone, Copy, Default)]
+pub struct Variant { pub fips: bool, pub dual_stack: bool }
 
 impl fmt::Debug for Session {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -50,7 +57,7 @@ impl Session {
             metadata,
             api_url: api_fault(settings).map(|()| api_url),
             keys: KeyCache::default(),
-            config: OnceCell::new(),
+            config: OnceCell::new(), variant: OnceCell::new(),
         }
     }
 
@@ -72,6 +79,17 @@ impl Session {
         let named = variable(&format!("AWS_ENDPOINT_URL_{service}"))
             .or_else(|| variable("AWS_ENDPOINT_URL"));
         Ok(self.api_url.clone()?.or(named.filter(|_| !ignored)))
+    }
+
+    pub async fn variant(&self) -> Variant {
+        let read = || async {
+            let config = ProviderConfig::without_region().with_http_client(sdk_client());
+            Variant {
+                fips: use_fips_provider(&config).await.unwrap_or_default(),
+                dual_stack: use_dual_stack_provider(&config).await.unwrap_or_default(),
+            }
+        };
+        *self.variant.get_or_init(read).await
     }
 
     /// The instance's own region; off EC2, the environment's or the profile's.
@@ -99,7 +117,7 @@ impl Session {
             if found.is_err() && has_profile_files() {
                 let config = ProviderConfig::without_region()
                     .with_region(Some(Region::new(self.region().await?)))
-                    .with_http_client(http_client());
+                    .with_http_client(sdk_client());
                 let profile = ProfileFileCredentialsProvider::builder().configure(&config);
                 found = profile
                     .with_custom_provider("Ec2InstanceMetadata", Role(self.clone()))
@@ -143,13 +161,18 @@ impl Session {
             let config = SdkConfig::builder()
                 .behavior_version(BehaviorVersion::v2026_12_14())
                 .region(Region::new(self.region().await?))
-                .http_client(http_client())
+                .http_client(sdk_client())
                 .identity_cache(IdentityCache::no_cache())
                 .retry_config(RetryConfig::standard().with_max_attempts(2))
                 .timeout_config(timeouts.build());
             Ok::<_, CloudError>(config.build())
         };
         let mut config = self.config.get_or_try_init(shared).await?.to_builder();
+        // The SDK refuses a variant together with an address, which then wins.
+        if endpoint.is_none() {
+            let Variant { fips, dual_stack } = self.variant().await;
+            config.set_use_fips(Some(fips)).set_use_dual_stack(Some(dual_stack));
+        }
         config.set_endpoint_url(endpoint);
         let keys = aws_credential_types::provider::SharedCredentialsProvider::new(for_sdk(
             self.credentials().await?,
@@ -166,7 +189,7 @@ impl Session {
         let body = error
             .raw_response()
             .and_then(|reply| str::from_utf8(reply.body().bytes()?).ok());
-        let Some(code) = error.code().or_else(|| xml_error_code(body?)) else {
+        let Some(code) = error.code().or_else(|| xml_element(body?, "Code")) else {
             let cause = match (&error, error.raw_response()) {
                 (SdkError::TimeoutError(_), _) => "no answer in time (timed out)".into(),
                 (_, Some(reply)) => {
@@ -176,7 +199,7 @@ impl Session {
             };
             return CloudError::unreachable(action, &cause);
         };
-        let detail = error.message().unwrap_or_default();
+        let detail = error.message().or_else(|| xml_element(body?, "Message")).unwrap_or_default();
         let fault = match code {
             _ if code.starts_with("AccessDenied") || code.starts_with("InsufficientPrivileges") => {
                 Fault::Denied
@@ -204,17 +227,6 @@ fn has_profile_files() -> bool {
         .or_else(|| variable("AWS_CONFIG_FILE"))
         .is_some()
         || std::env::home_dir().is_some_and(|home| home.join(".aws").exists())
-}
-
-fn http_client() -> SharedHttpClient {
-    Builder::new().build_with_connector_fn(|settings, components| {
-        let mut connector = ConnectorBuilder::default().tls_provider(tls::Provider::Rustls(
-            tls::rustls_provider::CryptoMode::Ring,
-        ));
-        connector.set_connector_settings(settings.cloned());
-        connector.set_sleep_impl(components.and_then(|components| components.sleep_impl()));
-        connector.proxy_config(ProxyConfig::from_env()).build()
-    })
 }
 
 fn for_sdk(keys: RoleKeys) -> Credentials {

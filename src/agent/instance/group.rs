@@ -1,0 +1,178 @@
+//! Polls the API for this instance's place in its group: often in a transition, and rarely at rest.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use tokio::time::timeout;
+
+use super::Instance;
+use crate::cloud::{CloudError, Fault, Group, Membership};
+use crate::lifecycle::{Cause, Phase, Reading, Stage, Target, Transition, choose_hooks};
+use crate::time::{Moment, seconds};
+
+/// How long the API is given to follow the metadata.
+const LONGEST_DISAGREEMENT: Duration = seconds(300);
+/// A permission is not granted from one poll to the next.
+const RETRY_AFTER_DENIAL: Duration = seconds(300);
+
+pub async fn watch(instance: Rc<Instance>) {
+ let instance = &instance;
+ let Some(cloud) = instance.cloud.group.as_deref() else { instance.inner.group_tried.set(()).ok(); return; };
+    instance.inner.target_tried.wait().await;
+    let mut failures = 0;
+    let mut details_due = None;
+    loop {
+        // This read serves every wish for one until now.
+        instance.inner.group_wanted.notified().now_or_never();
+        let asked_at = Moment::now();
+        let answer = cloud.membership().await;
+ instance.inner.readings.borrow_mut().membership_fault = answer.as_ref().err().map(ToString::to_string);
+ if let Some(membership) = instance.problems.unless_failed("membership", answer) {
+            // The machine acts on a stage at once, so the hooks that go with it come first.
+            let has_moved = instance.readings().membership.as_ref() != Some(&membership);
+            if has_moved || details_due.is_some_and(|due| asked_at >= due) {
+                details_due = read_details(instance, cloud, &membership, details_due.is_some()).await;
+            }
+            
+            publish(instance, membership, asked_at);
+            failures = 0;
+        } else {
+            instance.observe(|facts| (facts.api_answers, facts.awaits_api) = (false, false));
+            failures += 1;
+        }
+        instance.inner.group_tried.set(()).ok();
+
+        let (usual, quick) = (
+            cloud.poll_period(is_in_transition(instance)),
+            cloud.poll_period(true),
+        );
+        let pause = if failures == 0 {
+            usual
+        } else {
+            (quick * (1 << (failures - 1).min(8))).min(usual.max(quick * 3))
+        };
+        timeout(
+            pause.mul_f64(0.9 + fastrand::f64() / 5.0),
+            instance.inner.group_wanted.notified(),
+        )
+        .await
+        .ok();
+    }
+}
+
+/// Reads the group's hooks and balancers. After a failure, says when to try again.
+async fn read_details(instance: &Instance, cloud: &dyn Group, membership: &Membership, is_retry: bool) -> Option<Moment> {
+    let Some(group) = &membership.group else {
+        ["hooks", "balancing"]
+            .into_iter()
+            .for_each(|key| instance.problems.set(key, None));
+        return None;
+    };
+    let needs_balancing = matches!(
+        membership.stage,
+        Stage::InService | Stage::Leaving | Stage::Warming
+    ) || instance.facts().balancing.is_none()
+        || is_retry;
+    let balancing = async {
+        if needs_balancing {
+            cloud.balancing(group).await.map(Some)
+        } else {
+            Ok(None)
+        }
+    };
+    let (hooks, balancing) = tokio::join!(cloud.hooks(group), balancing);
+
+    let pause = |error: &CloudError| {
+        if error.fault == Fault::Denied {
+            RETRY_AFTER_DENIAL
+        } else {
+            Duration::ZERO
+        }
+    };
+    let lacks_delay = matches!(&balancing, Ok(Some(balancing)) if balancing.delay_fault.is_some());
+    let failures = hooks
+        .as_ref()
+        .err()
+        .into_iter()
+        .chain(balancing.as_ref().err());
+    let retry_after = failures
+        .map(pause)
+        .chain(lacks_delay.then_some(RETRY_AFTER_DENIAL))
+        .min();
+    let hooks = instance.problems.unless_failed("hooks", hooks);
+    let balancing = instance
+        .problems
+        .unless_failed("balancing", balancing)
+        .flatten();
+    instance.note(|facts| {
+        facts.hooks = hooks.or(facts.hooks.take());
+        facts.balancing = balancing.or(facts.balancing.take());
+    });
+
+    let (facts, rules) = (instance.facts(), instance.rules());
+    instance.problems.set(
+        "delay",
+        facts
+            .balancing
+            .as_ref()
+            .and_then(|balancing| balancing.delay_fault.clone()),
+    );
+    let doubt = |transition| { let choice = choose_hooks(
+            facts.hooks.as_deref(),
+            transition,
+            rules.hook_setting(transition),
+        );
+ let guess = choice.warning().map(|(warning, fix)| format!("{warning}; settle it: {fix}"));
+ choice.doubt.or(guess) };
+    instance.problems.set_all(
+        "hook choice",
+        [Transition::Launch, Transition::Terminate]
+            .into_iter()
+            .filter_map(doubt),
+    );
+    retry_after.map(|pause| Moment::now() + pause)
+}
+
+fn publish(instance: &Rc<Instance>, membership: Membership, asked_at: Moment) {
+    let stage = membership.stage;
+    let unknown = membership
+        .state
+        .as_ref()
+        .filter(|_| stage == Stage::Unknown);
+    let message = |state| {
+        format!(
+            "the API gives this instance the state {state:?}, which this release does not know; it causes nothing"
+        )
+    };
+    instance.problems.set("state", unknown.map(message));
+    let mut memory = instance.memory.get_mut();
+    memory.was_member |= membership.group.is_some();
+    memory.outside_since = (stage == Stage::Outside).then(|| memory.outside_since.unwrap_or(asked_at));
+    drop(memory);
+    instance.inner.readings.borrow_mut().membership = Some(membership);
+    instance.observe(|facts| {
+        facts.stage = Some(Reading::after(facts.stage, stage, asked_at));
+        (facts.api_answers, facts.awaits_api) = (true, false);
+    });
+}
+
+fn is_in_transition(instance: &Instance) -> bool {
+    let (facts, memory) = (instance.facts(), instance.memory.get());
+    let stage = facts.last_stage();
+    let lags = facts.target.is_some_and(|target| {
+        let agrees = matches!(
+            (target.value, stage),
+            (Target::InService, Some(Stage::InService))
+                | (Target::Standby, Some(Stage::Standby))
+                | (Target::WarmPool, Some(Stage::Warm))
+        );
+        !agrees && Moment::now().since(target.since) < LONGEST_DISAGREEMENT
+    });
+    let moves = match memory.machine.phase(&facts) {
+        Phase::Launching | Phase::Leaving | Phase::Draining => true,
+        Phase::Drained => matches!(memory.machine.cause(), Some(Cause::ScaleIn | Cause::WarmPool)),
+        Phase::InService | Phase::Standby => false,
+    };
+    lags || memory.machine.is_waiting() || moves && stage != Some(Stage::Warm)
+}

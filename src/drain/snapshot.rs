@@ -1,0 +1,132 @@
+//! What the drain is shown, what it asks for, and what it is told in return.
+
+use std::time::Duration;
+
+use crate::apps::Apps;
+use crate::host::{ProcessId, ProcessTable};
+use crate::lifecycle::{Drain, Facts};
+use crate::protocol::{DrainReport, Waiting};
+use crate::settings::HostSettings;
+use crate::tasks::runner::{Ending, Handle};
+use crate::time::{Moment, Time};
+
+pub struct Snapshot<'a> {
+    pub settings: &'a HostSettings,
+    /// The drain that the instance's machine wants.
+    pub wanted: Option<Drain>,
+    /// True also before the drain, while the balancer still sends requests.
+    pub is_going: bool,
+    pub hibernates: bool,
+    pub facts: &'a Facts,
+    /// Whether the cloud has scaling groups.
+    pub has_groups: bool,
+    /// Until then, an instance that is leaving looks like one in service.
+    pub has_looked: bool,
+    pub is_ready_polled: bool,
+    pub proved_ready: bool,
+    /// The latest list, which may be old.
+    pub apps: &'a Apps,
+    pub processes: &'a ProcessTable,
+    pub predecessors: &'a [Predecessor],
+    /// The apps with requests in flight or connections open. Needed only while work is finishing.
+    pub waiting: &'a [Waiting],
+    pub tasks: &'a [TaskAtWork],
+    /// How the drain command that was started has ended.
+    pub command_ending: Option<Ending>,
+    /// When `pm2 save` last wrote its list.
+    pub saved_list_at: Option<Time>,
+}
+
+/// A worker that a reload has set aside. It serves on, but PM2 no longer lists it.
+#[derive(Clone, Debug)]
+pub struct Predecessor {
+    /// The id of the worker that takes its place.
+    pub successor: u64,
+    pub process: ProcessId,
+    /// Whether its preload says that it has had its stop signal.
+    pub is_stopping: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct TaskAtWork {
+    pub label: String,
+    /// `None` while it is being claimed.
+    pub process: Option<ProcessId>,
+    /// False when the process is a caller's own, which is not ours to end.
+    pub is_runner: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Command {
+    Before,
+    After,
+}
+
+impl Command {
+    pub fn key(self) -> &'static str {
+        match self {
+            Command::Before => "before_drain_command",
+            Command::After => "after_drain_command",
+        }
+    }
+
+    pub fn line(self, settings: &HostSettings) -> &str {
+        match self {
+            Command::Before => &settings.before_drain_command,
+            Command::After => &settings.after_drain_command,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Signal {
+    /// The one with which PM2 stops an app.
+    Stop,
+    Terminate,
+    Kill,
+}
+
+#[derive(Debug)]
+pub enum Action {
+    ReadBalancing,
+    Deregister(String),
+    Register(String),
+    RunCommand(Command, Duration),
+    /// Its files may go once it has ended.
+    ForgetCommand(Handle),
+    /// The running tasks are being ended, and their runs should say why.
+    MarkTasksCut,
+    /// Each takes the worker's id in PM2.
+    Stop(u64),
+    StopPredecessor(u64),
+    Start(u64),
+    Signal(ProcessId, Signal),
+    Log(String),
+    Warn(String),
+    Announce(DrainReport<Moment>),
+    /// Tell the instance's machine that the drain which began then is done.
+    Finished(Moment),
+    /// The app runs again.
+    Restored(String),
+    /// Tell the instance's machine to resume.
+    Overrule,
+}
+
+#[derive(Debug)]
+pub struct Refusal {
+    pub is_denied: bool,
+    pub message: String,
+}
+
+#[derive(Debug)]
+pub enum Answer {
+    /// Whether or not it worked: the facts have what it found.
+    BalancingRead,
+    Deregistered(String, Result<(), Refusal>),
+    Registered(String, Result<(), Refusal>),
+    CommandStarted(Result<Handle, String>),
+    /// The daemon has begun on the stop.
+    StopTaken(u64),
+    /// The call to stop or start the worker is over, and worked or did not.
+    Changed(u64, bool),
+}

@@ -1,0 +1,263 @@
+//! Whether an app is well, and which worker to restart if it is not, as a pure machine.
+//!
+//! A false restart is worse than a late one, so whatever could explain a silence counts as health.
+
+mod restarts;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use restarts::Restarts;
+use serde::{Deserialize, Serialize};
+
+use crate::host::ProcessId;
+use crate::pm2::{App, Worker, WorkerState};
+use crate::settings::{AppSettings, OnUnhealthy};
+use crate::text::counted;
+use crate::time::{Moment, seconds, spoken};
+
+const MOST_RESTARTS: usize = 3;
+const RESTART_WINDOW: Duration = seconds(600);
+/// A failing `ready_url` restarts nothing, so it is reported sooner.
+const LONGEST_UNREADINESS: Duration = seconds(10);
+/// A worker that is silent for longer cannot answer a probe, and is judged as hung or not at all.
+const SILENCE: Duration = seconds(2);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Condition {
+    #[default]
+    Ok,
+    Down,
+    CrashLooping,
+    Hung,
+    NotLive,
+    NotReady,
+    /// On purpose, so neither well nor unwell.
+    Stopped,
+}
+
+impl Condition {
+    pub fn is_unhealthy(self) -> bool {
+        !matches!(self, Condition::Ok | Condition::Stopped)
+    }
+}
+
+/// What a worker's preload tells. A worker without one has none.
+#[derive(Clone, Debug, Default)]
+pub struct Vitals {
+    /// Since its event loop last turned, not counting any time in which we could not have heard it.
+    pub silent_for: Duration,
+    pub is_stopping: bool,
+    pub is_debugged: bool,
+    /// The latest answer to its `live_path`.
+    pub liveness: Option<Result<(), String>>,
+}
+
+pub struct Snapshot<'a> {
+    pub app: &'a App,
+    pub settings: &'a AppSettings,
+    /// By the worker's id in PM2.
+    pub vitals: &'a BTreeMap<u64, Vitals>,
+    /// The latest answer of its `ready_url`, once the app has been launched.
+    pub readiness: Option<Result<(), String>>,
+    /// It was to start again after a drain, and does not.
+    pub fails_to_return: bool,
+    /// Why nothing may be restarted just now: a drain, a rollout or a bad release.
+    pub hold: Option<&'static str>,
+    /// The module was paused, so what it has seen of probes proves nothing.
+    pub was_paused: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    /// The app has become unhealthy, or is so in another way.
+    Alarm,
+    Recovered,
+    /// Somebody restarted or reloaded it.
+    Deployed,
+    /// Kill it at once, since it can run no handler, and have PM2 start it again.
+    Kill(u64, ProcessId),
+    /// Start a replacement, then stop it in the ordinary way.
+    Replace(u64),
+}
+
+/// One app's health. Step it about once a second.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Watch {
+    /// The last condition that was announced, so that a restart of the module repeats no alarm.
+    announced: Condition,
+    restarted_at: Vec<Moment>,
+    #[serde(skip)]
+    pub condition: Condition,
+    #[serde(skip)]
+    pub reason: Option<String>,
+    #[serde(skip)]
+    pub is_wholly_hung: bool,
+    #[serde(skip)]
+    restarts: Restarts,
+    #[serde(skip)]
+    watched_since: Option<Moment>,
+ #[serde(skip)]
+ has_alarmed: bool,
+    #[serde(skip)]
+    failing_since: BTreeMap<u32, Moment>,
+    #[serde(skip)]
+    shared_at: Option<Moment>,
+    #[serde(skip)]
+    unready_since: Option<Moment>,
+    /// The worker that we last killed, until PM2 has another in its place.
+    #[serde(skip)]
+    killed: Option<ProcessId>,
+}
+
+impl Watch {
+    pub fn step(&mut self, seen: &Snapshot, now: Moment) -> Vec<Action> {
+        let rules = &seen.settings.health;
+        let is_watched = rules.on_unhealthy != OnUnhealthy::Off;
+        let mut actions = Vec::new();
+        actions.extend(self.restarts.follow(seen.app, now).then_some(Action::Deployed));
+
+        let judged: Vec<(&Worker, &Vitals)> = (seen.app.workers_in(WorkerState::Online))
+            .filter(|worker| is_watched && now.since(worker.started_at) >= seen.settings.scaling.warmup_seconds)
+            .filter_map(|worker| Some((worker, seen.vitals.get(&worker.id)?)))
+            .filter(|(_, vitals)| !vitals.is_stopping && !vitals.is_debugged)
+            .collect();
+        let hung = judged.iter().filter(|(_, vitals)| vitals.silent_for >= rules.unhealthy_seconds);
+        let hung: Vec<&Worker> = hung.map(|(worker, _)| *worker).collect();
+        self.is_wholly_hung = !hung.is_empty() && hung.len() == seen.app.active().count();
+        let failing = self.follow_liveness(seen, &judged, now);
+        let unreadiness = self.follow_readiness(seen, now).filter(|_| is_watched);
+
+        let period = spoken(rules.unhealthy_seconds);
+        let (condition, mut reason) = match (self.lifelessness(seen, now), failing.first(), unreadiness) {
+            (Some((condition, reason)), ..) => (condition, reason.map(str::to_owned)),
+            _ if !hung.is_empty() => {
+                let workers = counted(hung.len(), "worker");
+                (Condition::Hung, Some(format!("the event loop of {workers} has not turned for {period}")))
+            }
+            (_, Some((_, cause)), _) => {
+                let workers = counted(failing.len(), "worker");
+                (Condition::NotLive, Some(format!("the live_path of {workers} has failed for {period}: {cause}")))
+            }
+            (_, _, Some(cause)) => (Condition::NotReady, Some(format!("its ready_url fails: {cause}"))),
+            _ => (Condition::Ok, None),
+        };
+
+        let patient = hung.first().map(|worker| (*worker, true)).or(failing.first().map(|(worker, _)| (*worker, false)));
+        let treatment = patient.filter(|_| rules.on_unhealthy == OnUnhealthy::Restart);
+        let treatment = treatment.map(|(worker, is_hung)| self.treat(seen, worker, is_hung, now));
+        if let (Some(Err(Some(brake))), Some(reason)) = (&treatment, &mut reason) {
+            *reason = format!("{reason}; not restarted, since {brake}");
+        }
+        (self.condition, self.reason) = (condition, reason);
+        actions.extend(self.news(seen, now).filter(|_| is_watched));
+        actions.extend(treatment.and_then(Result::ok));
+        actions
+    }
+
+    fn is_crash_looping(&self, now: Moment) -> bool {
+        self.restarts.show_a_loop(now)
+    }
+
+    fn lifelessness(&self, seen: &Snapshot, now: Moment) -> Option<(Condition, Option<&'static str>)> {
+        let app = seen.app;
+        Some(if seen.fails_to_return {
+            (Condition::Down, Some("it does not start again after the drain; see pm2 logs"))
+        } else if app.has(WorkerState::Errored) && app.active().next().is_none() {
+            (Condition::Down, Some("it is down: PM2 has given up on it; see pm2 logs"))
+        } else if app.is_stopped() {
+            (Condition::Stopped, None)
+        } else if app.has(WorkerState::Errored) || self.is_crash_looping(now) {
+            (Condition::CrashLooping, Some("a worker keeps crashing; see pm2 logs"))
+        } else {
+            return None;
+        })
+    }
+
+    /// The workers that have failed their `live_path` for long enough, each with its last failure.
+    fn follow_liveness<'a>(&mut self, seen: &Snapshot, judged: &[(&'a Worker, &Vitals)], now: Moment) -> Vec<(&'a Worker, String)> {
+        let mut earlier = std::mem::take(&mut self.failing_since);
+        earlier.retain(|_, _| !seen.was_paused);
+        let mut failing = Vec::new();
+        for (worker, vitals) in judged.iter().filter(|(_, vitals)| vitals.silent_for < SILENCE) {
+            if let (Some(pid), Some(Err(cause))) = (worker.pid(), &vitals.liveness) {
+                let since = earlier.get(&pid).copied().unwrap_or(now);
+                self.failing_since.insert(pid, since);
+                if now.since(since) >= seen.settings.health.unhealthy_seconds {
+                    failing.push((*worker, cause.clone()));
+                }
+            }
+        }
+        // Those that are too young to judge still show whether the cause is shared.
+        let all = seen.vitals.values();
+        let count = all.filter(|vitals| matches!(vitals.liveness, Some(Err(_)))).count();
+        if count > 1 && 2 * count > seen.app.active().count() {
+            self.shared_at = Some(now);
+        }
+        failing
+    }
+
+    fn follow_readiness(&mut self, seen: &Snapshot, now: Moment) -> Option<String> {
+        let earlier = self.unready_since.take().filter(|_| !seen.was_paused);
+        let cause = seen.readiness.clone()?.err()?;
+        let since = *self.unready_since.insert(earlier.unwrap_or(now));
+        let patience = seen.settings.health.unhealthy_seconds.min(LONGEST_UNREADINESS);
+        (now.since(since) >= patience).then_some(cause)
+    }
+
+    /// An error is the brake that holds, or `None` while the last restart is still under way.
+    fn treat(&mut self, seen: &Snapshot, worker: &Worker, is_hung: bool, now: Moment) -> Result<Action, Option<&'static str>> {
+        self.restarted_at.retain(|at| now.since(*at) < RESTART_WINDOW);
+        // When a shared cause ends, the workers do not all recover in the same second.
+        let is_shared = self.shared_at.is_some_and(|at| now.since(at) < seen.settings.health.unhealthy_seconds);
+        let app = seen.app;
+        let is_changing = app.has(WorkerState::Launching)
+            || app.has(WorkerState::Stopping)
+            || app.processes().any(|process| Some(process) == self.killed.as_ref());
+        if let Some(hold) = seen.hold {
+            return Err(Some(hold));
+        } else if is_shared && !is_hung {
+            return Err(Some("most workers fail together, so the cause is shared"));
+        } else if is_changing {
+            return Err(None);
+        } else if self.restarted_at.len() >= MOST_RESTARTS {
+            return Err(Some("it has been restarted three times in ten minutes"));
+        }
+        let process = worker.process.clone().ok_or(None)?;
+        self.restarted_at.push(now);
+        self.failing_since.remove(&process.pid);
+        self.restarts.excuse(worker.id, now);
+        if !is_hung {
+            return Ok(Action::Replace(worker.id));
+        }
+        self.killed = Some(process.clone());
+        Ok(Action::Kill(worker.id, process))
+    }
+
+    fn news(&mut self, seen: &Snapshot, now: Moment) -> Option<Action> {
+        let began = *self.watched_since.get_or_insert(now);
+ let is_inherited = !self.has_alarmed && now.since(began) < seen.settings.health.unhealthy_seconds + LONGEST_UNREADINESS;
+        // A fault that is only being timed afresh has not ended, and a worker that has just started has proved nothing.
+        let is_in_doubt = is_inherited
+            || !self.failing_since.is_empty()
+            || self.unready_since.is_some()
+            || (seen.app.active()).any(|worker| worker.state != WorkerState::Online || now.since(worker.started_at) < SILENCE);
+        match self.condition {
+            Condition::Stopped => None,
+            condition if condition == self.announced => None,
+            Condition::Ok if is_in_doubt => None,
+            Condition::Ok => {
+                self.announced = Condition::Ok;
+                Some(Action::Recovered)
+            }
+            condition => {
+                (self.announced, self.has_alarmed) = (condition, true);
+                Some(Action::Alarm)
+            }
+        }
+    }
+}

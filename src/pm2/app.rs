@@ -1,0 +1,139 @@
+//! Apps and their workers, as one list shows them.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::AppKey;
+use super::template::Template;
+use crate::host::ProcessId;
+use crate::time::Moment;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum WorkerState {
+    Launching,
+    Online,
+    Stopping,
+    /// Somebody stopped it, or it is a one-shot job that has ended.
+    #[default]
+    Stopped,
+    /// Dead, and PM2 is about to start it again.
+    Crashed,
+    /// PM2 has given up on it.
+    Errored,
+}
+
+/// What a worker runs.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Code {
+    pub directory: String,
+    pub script: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Worker {
+    pub id: u64,
+    /// Only if the listed pid is a living child of the daemon: a crashed worker keeps its old one.
+    pub process: Option<ProcessId>,
+    pub instance: u64,
+    /// Its value of the app's `increment_var`.
+    pub increment: Option<u64>,
+    pub state: WorkerState,
+    pub started_at: Moment,
+    pub restarts: u64,
+    /// Changes with every restart or reload that was asked for, and stays through a crash.
+    pub generation: u64,
+    pub code: Code,
+    /// Its log files, by PM2's key for each.
+    pub logs: Vec<(&'static str, String)>,
+    /// Set on a worker that we started: names the step that did.
+    pub token: Option<String>,
+    /// The numbers among its PM2 custom metrics.
+    pub metrics: BTreeMap<String, f64>,
+}
+
+impl Worker {
+    /// Whether it runs, or will without anybody's help.
+    pub fn is_active(&self) -> bool {
+        !matches!(self.state, WorkerState::Stopped | WorkerState::Errored)
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.process.as_ref().map(|process| process.pid)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct App {
+    /// What commands, status and metrics call it: its name, where that is unique on the host.
+    pub id: String,
+    pub key: AppKey,
+    /// Whether another app has its name and namespace, so that PM2's own commands cannot tell them apart.
+    pub shares_name: bool,
+    pub is_module: bool,
+    pub is_cluster: bool,
+ pub is_node: bool,
+    /// The package manager that PM2 runs in place of the app itself.
+    pub wrapper: Option<&'static str>,
+    pub kill_timeout: Duration,
+    pub has_own_kill_timeout: bool,
+    /// Whether PM2's stop signal goes to the workers' children too.
+    pub treekill: bool,
+    pub listen_timeout: Duration,
+    pub increment_var: Option<String>,
+    /// How many workers it was started with. `pm2 save` forgets that.
+    pub instances: Option<u64>,
+    pub node_args: Vec<String>,
+    pub autoscale_block: Value,
+    pub lifecycle_block: Value,
+    pub template: Template,
+    /// In order of instance number.
+    pub workers: Vec<Worker>,
+}
+
+impl App {
+    pub fn name(&self) -> &str {
+        &self.key.name
+    }
+
+    /// Whether a user who types this means the app, perhaps among others.
+    pub fn answers_to(&self, typed: &str) -> bool {
+        let AppKey {
+            namespace, name, ..
+        } = &self.key;
+        let in_namespace = typed.strip_prefix(namespace.as_str());
+        typed == self.id
+            || typed == name
+            || in_namespace.and_then(|rest| rest.strip_prefix('/')) == Some(name)
+    }
+
+    pub fn workers_in(&self, state: WorkerState) -> impl Iterator<Item = &Worker> {
+        let workers = self.workers.iter();
+        workers.filter(move |worker| worker.state == state)
+    }
+
+    pub fn has(&self, state: WorkerState) -> bool {
+        self.workers_in(state).next().is_some()
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = &Worker> {
+        self.workers.iter().filter(|worker| worker.is_active())
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = &ProcessId> {
+        let workers = self.workers.iter();
+        workers.filter_map(|worker| worker.process.as_ref())
+    }
+
+    pub fn worker(&self, id: u64) -> Option<&Worker> {
+        self.workers.iter().find(|worker| worker.id == id)
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.workers
+            .iter()
+            .all(|worker| matches!(worker.state, WorkerState::Stopped | WorkerState::Stopping))
+    }
+}

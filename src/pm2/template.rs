@@ -1,0 +1,159 @@
+//! One worker's whole PM2 entry, from which further workers and the app's tasks are started.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use serde_json::{Map, Value, json};
+
+use super::entry::Fields;
+use super::{App, Code};
+
+pub const ORIGIN_KEY: &str = "pm2_lifecycle_origin";
+pub const TOKEN_KEY: &str = "pm2_lifecycle_token";
+/// The preload reads it.
+const HOLD_KEY: &str = "pm2_lifecycle_hold";
+
+/// Holds secrets, which its `Debug` leaves out.
+#[derive(Clone, Default)]
+pub struct Template(Rc<str>);
+
+impl fmt::Debug for Template {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("Template")
+    }
+}
+
+impl Template {
+    pub(super) fn of(fields: &Fields) -> Self {
+        Template(serde_json::to_string(fields).unwrap_or_default().into())
+    }
+
+    fn fields(&self) -> Fields<'_> {
+        serde_json::from_str(&self.0).unwrap_or_default()
+    }
+}
+
+/// What a command needs in order to run as an app does. Holds secrets, hence no `Debug`.
+pub struct Launch {
+    pub directory: PathBuf,
+    pub environment: BTreeMap<String, String>,
+    pub user: Option<String>,
+    pub group: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct NewWorker {
+    pub instance: u64,
+    pub increment: Option<u64>,
+    pub token: String,
+    /// Files that another worker writes already, so that they do not pile up.
+    pub logs: Vec<(&'static str, String)>,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Purpose {
+    Growth,
+    /// Runs this code, and takes no traffic until it is admitted.
+    Replacement(Code),
+}
+
+/// PM2 keeps its options among a process's variables, and only their spelling tells them apart.
+pub fn is_pm2s_own(name: &str) -> bool {
+    let looks_like_an_option = name.starts_with(|first: char| first.is_lowercase() || first == '_');
+    looks_like_an_option && !name.ends_with("_proxy") && !name.starts_with("npm_")
+        || name.starts_with("NODE_CHANNEL_")
+        || name == "NODE_APP_INSTANCE"
+}
+
+impl App {
+    pub fn launch(&self) -> Launch {
+        let fields = self.template.fields();
+        // These describe one worker, which a task is not.
+        let instance_variable = fields.instance_variable();
+        let per_worker = |key: &str| {
+            let names = ["NODE_APP_INSTANCE", "NODE_UNIQUE_ID", "unique_id"];
+            names.contains(&key)
+                || [&instance_variable, self.name()].contains(&key)
+                || key.starts_with("pm_")
+                || key.starts_with("NODE_CHANNEL_")
+        };
+        // A reload replaces `env` with the ecosystem file's. What the app inherited then lives on only among PM2's own fields.
+        let declared = fields.environment().0;
+        let inherited = fields.0.iter().filter(|(key, _)| !is_pm2s_own(&key.0));
+        let variables = inherited
+            .chain(&declared)
+            .filter(|(key, _)| !per_worker(&key.0));
+        let environment = variables.map(|(key, raw)| {
+            let text = serde_json::from_str(raw.get()).unwrap_or_else(|_| raw.get().to_owned());
+            (key.0.to_string(), text)
+        });
+        Launch {
+            directory: fields.text("pm_cwd").into(),
+            environment: environment.collect(),
+            user: fields.label("uid").or_else(|| fields.label("user")),
+            group: fields.label("gid"),
+        }
+    }
+
+    /// A preload inside the old release's folder would be gone once that is pruned.
+    fn node_args_in(&self, code: &Code) -> Vec<String> {
+        let old = PathBuf::from(self.template.fields().text("pm_cwd"));
+        let moved = |argument: &String| {
+            let (flag, path) = argument.split_at(argument.find('/')?);
+            let moved = Path::new(&code.directory).join(Path::new(path).strip_prefix(&old).ok()?);
+            (moved.exists() || moved.with_extension("js").exists()).then(|| format!("{flag}{}", moved.display()))
+        };
+        self.node_args.iter().map(|argument| moved(argument).unwrap_or(argument.clone())).collect()
+    }
+
+    /// The argument of PM2's `prepare`. Its `duplicateProcessId` would number the worker among every app of this name,
+    /// and give it a watcher and log files of its own. `hold` is what the preload checks a hold against.
+    pub(super) fn entry_for(&self, new: &NewWorker, hold: String) -> Value {
+        let mut entry: Map<String, Value> =
+            serde_json::from_str(&self.template.0).unwrap_or_default();
+        let mut variables = match entry.remove("env") {
+            Some(Value::Object(variables)) => variables,
+            _ => Map::new(),
+        };
+        // With `instances`, PM2 would choose the numbers itself.
+        let stale = ["pm_id", "created_at", "instances", "status", "exit_code"];
+        for key in stale.into_iter().chain(["prev_restart_delay", "_tree_pids", HOLD_KEY]) {
+            entry.remove(key);
+            variables.remove(key);
+        }
+        let mut options = vec![
+            (self.template.fields().instance_variable(), json!(new.instance)),
+            (TOKEN_KEY.into(), json!(new.token)),
+            ("autostart".into(), json!(true)),
+            ("merge_logs".into(), json!(true)),
+        ];
+        options.extend((self.increment_var.clone()).zip(new.increment.map(Value::from)));
+        options.extend(new.logs.iter().map(|(key, path)| (key.to_string(), json!(path))));
+ match &new.purpose {
+            // The first worker's watcher restarts the whole app.
+            Purpose::Growth => options.push(("watch".into(), json!(false))),
+            Purpose::Replacement(code) => {
+                options.push((HOLD_KEY.into(), json!(hold)));
+                options.push((ORIGIN_KEY.into(), json!(self.key.script)));
+                options.push(("pm_exec_path".into(), json!(code.script)));
+                if entry.get("pm_cwd") != Some(&json!(code.directory)) {
+                    options.push(("node_args".into(), json!(self.node_args_in(code))));
+ let keys = ["pm_cwd", "cwd", "PWD"];
+                    options.extend(keys.map(|key| (key.into(), json!(code.directory))));
+                }
+            }
+        }
+        for (key, value) in options {
+            // At each launch, `env` overrides the rest.
+            if let Some(variable) = variables.get_mut(&key) {
+                variable.clone_from(&value);
+            }
+            entry.insert(key, value);
+        }
+        entry.insert("env".into(), variables.into());
+        entry.into()
+    }
+}

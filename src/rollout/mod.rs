@@ -1,0 +1,312 @@
+//! Replaces an app's workers one at a time, each only once its successor has proved itself, as a pure machine.
+//!
+//! Call [`Rollout::step`] a few times a second. Store the rollout, carry out the actions, and report their ends. One that is
+//! read back from storage has lost its command, so it only clears up.
+
+mod bad_release;
+mod errors;
+#[cfg(test)]
+mod simulation;
+mod trial;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+pub use bad_release::BadRelease;
+use serde::{Deserialize, Serialize};
+use trial::{Finding, Trial};
+
+use crate::host::ProcessId;
+use crate::pm2::{App, AppKey, Code, NewWorker, Purpose, Worker, WorkerState};
+use crate::protocol::RolloutOutcome;
+use crate::time::{Moment, seconds};
+
+/// At boot the module starts before the apps.
+const LONGEST_ABSENCE: Duration = seconds(60);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Order {
+    pub code: Code,
+    /// What to go back to after a failure, where the old code is still on disk.
+    pub previous: Option<Code>,
+    /// The instance number of the one worker to replace, if not all.
+    pub only: Option<u64>,
+    /// Whether there is a path to probe.
+    pub is_probed: bool,
+    pub warmup: Duration,
+    pub watch: Duration,
+    pub timeout: Duration,
+    pub check_only: bool,
+}
+
+/// What a worker's preload last said.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pulse {
+    pub silent_for: Duration,
+    pub is_listening: bool,
+    pub is_held: bool,
+    pub answered: u64,
+    pub failed: u64,
+}
+
+pub struct Snapshot<'a> {
+    /// `None` when PM2 no longer lists it.
+    pub app: Option<&'a App>,
+    pub listed_at: Moment,
+    /// By the worker's id in PM2.
+    pub pulses: &'a BTreeMap<u64, Pulse>,
+    /// The host is leaving, or its apps have yet to come back from a drain.
+    pub is_draining: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Action {
+    Add(NewWorker),
+    Probe(ProcessId),
+    Admit(ProcessId),
+    /// An ordinary stop for an old worker.
+    Retire(u64),
+    /// Removes a new worker. With a process, that is hung, and is killed at once.
+    Discard(u64, Option<ProcessId>),
+    Tell(String),
+    /// The outcome is final, though the way back may still lie ahead.
+    Report,
+    /// Nothing is left to do.
+    Finish,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rollout {
+    pub app: AppKey,
+    pub order: Order,
+    pub started_at: Moment,
+    pub replaced: usize,
+    pub outcome: Option<(RolloutOutcome, Option<String>)>,
+    /// Begins the token of every worker that this pass starts. The way back is a pass of its own.
+    pass: String,
+    is_going_back: bool,
+    is_reported: bool,
+    /// The token of the new worker whose old one has not yet been told to stop.
+    candidate: Option<String>,
+    /// The instance number of the old worker that is to stop.
+    retiring: Option<u64>,
+    #[serde(skip)]
+    passing: Passing,
+}
+
+/// What a restart forgets.
+#[derive(Clone, Debug, Default)]
+struct Passing {
+    is_attended: bool,
+    is_calling: bool,
+    /// A list from before then may not show our last change.
+    changed_at: Option<Moment>,
+    trial: Option<Trial>,
+    /// Each worker's generation and restarts when we first saw it.
+    first_seen: BTreeMap<u64, (u64, u64)>,
+    errors: errors::Baseline,
+}
+
+impl Rollout {
+    pub fn new(app: &App, order: Order, token: String, now: Moment) -> Self {
+        Rollout {
+            app: app.key.clone(),
+            order,
+            started_at: now,
+            replaced: 0,
+            outcome: None,
+            pass: token,
+            is_going_back: false,
+            is_reported: false,
+            candidate: None,
+            retiring: None,
+            passing: Passing { is_attended: true, ..Passing::default() },
+        }
+    }
+
+    /// Whether the worker is to stay held until this rollout admits it.
+    pub fn is_candidate(&self, worker: &Worker) -> bool {
+        worker.token.is_some() && worker.token == self.candidate
+    }
+
+    pub fn is_new(&self, worker: &Worker) -> bool {
+        worker.token.as_ref().is_some_and(|token| token.starts_with(&self.pass))
+    }
+
+    pub fn cancel(&mut self, reason: &str) {
+        self.end(RolloutOutcome::Cancelled, reason.to_owned());
+    }
+
+    /// The call to add, retire or discard a worker is over.
+    pub fn changed(&mut self, now: Moment) {
+        (self.passing.is_calling, self.passing.changed_at) = (false, Some(now));
+    }
+
+    pub fn probed(&mut self, process: &ProcessId, result: Result<(), String>, now: Moment) {
+        if let Some(trial) = &mut self.passing.trial {
+            trial.probed(process, result, now);
+        }
+    }
+
+    fn end(&mut self, outcome: RolloutOutcome, reason: String) {
+        if !self.is_going_back {
+            self.outcome.get_or_insert((outcome, Some(reason)));
+            self.passing.trial = None;
+        }
+    }
+
+    fn call(&mut self, action: Action) -> Vec<Action> {
+        self.passing.is_calling = true;
+        vec![action]
+    }
+
+    pub fn step(&mut self, seen: &Snapshot, now: Moment) -> Vec<Action> {
+        let changed_at = *self.passing.changed_at.get_or_insert(now);
+        if !self.passing.is_attended {
+            self.cancel("the module restarted");
+        }
+        if seen.is_draining {
+            self.cancel("the host began to drain");
+            self.passing.trial = None;
+        }
+        let is_settled = !self.passing.is_calling && seen.listed_at >= changed_at;
+        let Some(app) = seen.app else {
+            self.cancel("the app was deleted");
+            let may_return = !self.passing.is_attended && now.since(changed_at) < LONGEST_ABSENCE;
+            return if is_settled && !may_return { self.finish() } else { Vec::new() };
+        };
+        if let Some((outcome, reason)) = self.disturbance(app, seen) {
+            self.end(outcome, reason);
+        }
+
+        let candidate = app.workers.iter().find(|worker| self.is_candidate(worker));
+        if let Some(trial) = &mut self.passing.trial {
+            let pulse = candidate.and_then(|worker| seen.pulses.get(&worker.id));
+            let is_missing = candidate.is_none() && is_settled;
+            let finding = trial.step(&self.order, candidate.zip(Some(pulse)), is_missing, now);
+            return self.act_on(finding, candidate, is_settled);
+        }
+        if !is_settled {
+            return Vec::new();
+        }
+        if let Some(worker) = candidate {
+            let is_hung = seen.pulses.get(&worker.id).is_none_or(|pulse| pulse.silent_for >= trial::SILENCE);
+            return self.call(Action::Discard(worker.id, worker.process.clone().filter(|_| is_hung)));
+        }
+        self.candidate = None;
+        if let Some(instance) = self.retiring {
+            let old = app.workers.iter().find(|worker| worker.instance == instance && !self.is_new(worker));
+            if let Some(old) = old {
+                return self.call(Action::Retire(old.id));
+            }
+            self.retiring = None;
+        }
+        self.go_on(app, seen, now)
+    }
+
+    /// What the user did to the app, or what went wrong with a new worker that already serves.
+    fn disturbance(&mut self, app: &App, seen: &Snapshot) -> Option<(RolloutOutcome, String)> {
+        let mut failure = None;
+        for worker in &app.workers {
+            let is_new = self.is_new(worker);
+            let counts = (worker.generation, worker.restarts);
+            let (generation, restarts) = *self.passing.first_seen.entry(worker.id).or_insert(counts);
+            let is_stopping = matches!(worker.state, WorkerState::Stopping | WorkerState::Stopped);
+            let is_renewed = worker.generation != generation && worker.generation != 0;
+            if !is_new && self.retiring == Some(worker.instance) {
+                continue;
+            } else if is_renewed || is_stopping && !is_new {
+                return Some((RolloutOutcome::Cancelled, "somebody stopped or restarted the app".into()));
+            } else if is_new && !self.is_candidate(worker) {
+                let is_hung = seen.pulses.get(&worker.id).is_some_and(|pulse| pulse.silent_for >= trial::HANG);
+                failure = failure
+                    .or((worker.restarts > restarts || worker.state != WorkerState::Online).then_some("a new worker crashed"))
+                    .or(is_hung.then_some("a new worker hung"));
+            }
+        }
+        let pulses = |of_new: bool| -> Vec<_> {
+            let workers = app.workers.iter().filter(|worker| self.is_new(worker) == of_new);
+            workers.filter_map(|worker| Some((worker.id, *seen.pulses.get(&worker.id)?))).collect()
+        };
+        let (old, new) = (pulses(false), pulses(true));
+        let excess = self.passing.errors.excess(&old, &new);
+        Some((RolloutOutcome::Refused, failure.map(str::to_owned).or(excess)?))
+    }
+
+    fn act_on(&mut self, finding: Finding, candidate: Option<&Worker>, is_settled: bool) -> Vec<Action> {
+        match (finding, candidate) {
+            (Finding::Probe(process), _) => return vec![Action::Probe(process)],
+            (Finding::Proved(_), _) if self.order.check_only => {
+                (self.outcome, self.passing.trial) = (Some((RolloutOutcome::Checked, None)), None);
+            }
+            (Finding::Proved(process), _) => {
+                let news = "the new worker has passed; letting traffic in";
+                return vec![Action::Tell(news.into()), Action::Admit(process)];
+            }
+            (Finding::Serves, Some(worker)) if is_settled => {
+                (self.candidate, self.passing.trial) = (None, None);
+                self.retiring = Some(worker.instance);
+                self.replaced += usize::from(!self.is_going_back);
+                return vec![Action::Tell(format!("stopping the old worker {}", worker.instance))];
+            }
+            (Finding::Failed(reason), _) if self.is_going_back => {
+                (self.order.previous, self.passing.trial) = (None, None);
+                if let Some((_, Some(outcome))) = &mut self.outcome {
+                    *outcome = format!("{outcome}; going back failed too, since {reason}, so both releases are running");
+                }
+            }
+            (Finding::Failed(reason), _) => self.end(RolloutOutcome::Refused, reason),
+            _ => {}
+        }
+        Vec::new()
+    }
+
+    /// With no change under way: the next worker, the way back, or the end.
+    fn go_on(&mut self, app: &App, seen: &Snapshot, now: Moment) -> Vec<Action> {
+        let (code, old) = match (&self.outcome, self.order.previous.clone()) {
+            (None, _) => {
+                let is_due = |worker: &&Worker| !self.is_new(worker) && self.order.only.is_none_or(|only| only == worker.instance);
+                (self.order.code.clone(), app.workers.iter().rfind(is_due))
+            }
+            (Some((RolloutOutcome::Refused | RolloutOutcome::Cancelled, _)), Some(previous)) => {
+                (previous, app.workers.iter().rfind(|worker| worker.code == self.order.code))
+            }
+            _ => return self.finish(),
+        };
+        let Some(old) = old else {
+            self.outcome.get_or_insert((RolloutOutcome::RolledOut, None));
+            return self.finish();
+        };
+        if seen.is_draining {
+            let is_news = !std::mem::replace(&mut self.is_reported, true);
+            return Vec::from_iter(is_news.then_some(Action::Report));
+        } else if old.state == WorkerState::Stopped {
+            return self.finish();
+        }
+        let mut actions = Vec::new();
+        if self.outcome.is_some() && !std::mem::replace(&mut self.is_going_back, true) {
+            self.pass.insert_str(0, "back.");
+            actions.push(Action::Tell(format!("going back to {}", code.directory)));
+        }
+        let token = format!("{}.{}", self.pass, now.0);
+        let is_first = self.replaced == 0 && !self.is_going_back;
+        self.passing.trial = Some(Trial::begin(if is_first { self.order.watch } else { Duration::ZERO }, now));
+        self.candidate = Some(token.clone());
+        actions.push(Action::Tell(format!("starting a new worker {}, which gets no traffic yet", old.instance)));
+        actions.extend(self.call(Action::Add(NewWorker {
+            instance: old.instance,
+            increment: old.increment,
+            token,
+            logs: old.logs.clone(),
+            purpose: Purpose::Replacement(code),
+        })));
+        actions
+    }
+
+    fn finish(&mut self) -> Vec<Action> {
+        self.is_going_back = false;
+        self.cancel("somebody stopped the app");
+        let report = (!std::mem::replace(&mut self.is_reported, true)).then_some(Action::Report);
+        report.into_iter().chain([Action::Finish]).collect()
+    }
+}

@@ -1,0 +1,116 @@
+//! One new worker's trial: alone first, and then with traffic.
+
+use std::time::Duration;
+
+use super::{Order, Pulse};
+use crate::host::ProcessId;
+use crate::pm2::{Worker, WorkerState};
+use crate::time::{Moment, millis, seconds, spoken};
+
+const PASSES_NEEDED: u32 = 2;
+const PROBE_PAUSE: Duration = millis(500);
+/// Longer than the gap between two beats.
+pub const SILENCE: Duration = millis(1500);
+/// For a worker that has traffic, and so loses requests meanwhile.
+pub const HANG: Duration = seconds(5);
+const ADMISSION_PATIENCE: Duration = seconds(15);
+
+pub enum Finding {
+    Undecided,
+    Probe(ProcessId),
+    /// It may have traffic.
+    Proved(ProcessId),
+    /// It has borne traffic, so its old worker may go.
+    Serves,
+    Failed(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Trial {
+    began: Moment,
+    watch: Duration,
+    process: Option<ProcessId>,
+    passes: u32,
+    failure: Option<String>,
+    /// `None` while an answer is awaited.
+    next_probe: Option<Moment>,
+    admitted_at: Option<Moment>,
+    serving_since: Option<Moment>,
+}
+
+impl Trial {
+    pub fn begin(watch: Duration, now: Moment) -> Self {
+        Trial {
+            began: now,
+            watch,
+            process: None,
+            passes: 0,
+            failure: None,
+            next_probe: Some(now),
+            admitted_at: None,
+            serving_since: None,
+        }
+    }
+
+    pub fn probed(&mut self, process: &ProcessId, result: Result<(), String>, now: Moment) {
+        if self.process.as_ref() == Some(process) {
+            self.passes = if result.is_ok() { self.passes + 1 } else { 0 };
+            (self.failure, self.next_probe) = (result.err(), Some(now + PROBE_PAUSE));
+        }
+    }
+
+    /// `is_missing` when PM2 should list the worker by now, and does not.
+    pub fn step(&mut self, order: &Order, candidate: Option<(&Worker, Option<&Pulse>)>, is_missing: bool, now: Moment) -> Finding {
+        let failed = |what: &str| Finding::Failed(format!("the new worker {what}"));
+        let is_late = self.admitted_at.is_none() && now.since(self.began) >= order.timeout;
+        let too_late = |what: &str| failed(&format!("{what} within {}", spoken(order.timeout)));
+        let Some((worker, pulse)) = candidate else {
+            return match (is_missing, is_late) {
+                (true, _) => failed("could not be started; see the daemon's log, pm2.log"),
+                (_, true) => too_late("was not started"),
+                _ => Finding::Undecided,
+            };
+        };
+        let runs = matches!(worker.state, WorkerState::Launching | WorkerState::Online);
+        let is_replaced = self.process.is_some() && self.process != worker.process;
+        if !runs || is_replaced || worker.restarts > 0 {
+            return failed("crashed");
+        }
+        self.process.clone_from(&worker.process);
+        let (Some(process), Some(pulse)) = (self.process.clone(), pulse) else {
+            return if is_late { too_late("hung as it started, or does not load the preload: it made no report") } else { Finding::Undecided };
+        };
+
+        let is_turning = pulse.silent_for < SILENCE;
+        if let Some(admitted_at) = self.admitted_at {
+            if pulse.is_listening && !pulse.is_held {
+                self.serving_since.get_or_insert(now);
+            }
+            match (&self.failure, self.serving_since) {
+                _ if pulse.silent_for >= HANG => return failed("hung once it had traffic"),
+                (Some(failure), _) => return failed(&format!("failed its probe once it had traffic: {failure}")),
+                (_, None) if now.since(admitted_at) > ADMISSION_PATIENCE => return failed("could not join the app's port"),
+                (_, Some(since)) if now.since(since) >= self.watch && is_turning && self.next_probe.is_some() => return Finding::Serves,
+                _ => {}
+            }
+        } else {
+            let has_passed = match order.is_probed {
+                true => self.passes >= PASSES_NEEDED,
+                false => now.since(worker.started_at) >= order.warmup,
+            };
+            if has_passed && is_turning && pulse.is_listening && worker.state == WorkerState::Online {
+                self.admitted_at = Some(now);
+                return Finding::Proved(process);
+            } else if is_late {
+                return match &self.failure {
+                    _ if !is_turning => too_late("hung, and did not recover"),
+                    _ if !pulse.is_listening => too_late("did not listen"),
+                    Some(failure) => too_late(&format!("did not pass its probe ({failure})")),
+                    None => too_late("did not become ready"),
+                };
+            }
+        }
+        let is_due = order.is_probed && pulse.is_listening && self.next_probe.take_if(|at| now >= *at).is_some();
+        if is_due { Finding::Probe(process) } else { Finding::Undecided }
+    }
+}

@@ -1,0 +1,105 @@
+//! The address of the claim store.
+
+use url::Url;
+
+use super::values::{Parsed, Provider, address, unquoted};
+
+const RULE: &str = "must be s3://bucket/prefix or oss://bucket/prefix, with ?region=NAME if the bucket is elsewhere; \
+    or a redis://, rediss:// or postgres:// address, with signs in its password percent-encoded";
+
+/// Holds a password, hence no `Debug`.
+#[derive(Clone)]
+pub enum StoreAddress {
+    Bucket(Bucket),
+    Redis(Database),
+    Postgres(Database),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Bucket {
+    pub provider: Provider,
+    pub name: String,
+    /// Empty, or ends with a slash.
+    pub prefix: String,
+    pub region: Option<String>,
+}
+
+#[derive(Clone)]
+pub struct Database {
+    /// Without our `prefix` parameter.
+    pub url: Url,
+    pub prefix: Option<String>,
+}
+
+impl StoreAddress {
+    pub fn bucket(&self) -> Option<&Bucket> {
+        match self {
+            StoreAddress::Bucket(bucket) => Some(bucket),
+            _ => None,
+        }
+    }
+}
+
+pub fn store_address(text: &str) -> Parsed<Option<StoreAddress>> {
+    let schemes = ["s3", "oss", "redis", "rediss", "postgres", "postgresql"];
+    let Some(url) = address(unquoted(text), &schemes, RULE)? else {
+        return Ok(None);
+    };
+    Ok(Some(match url.scheme() {
+        "s3" => StoreAddress::Bucket(bucket(Provider::Aws, &url)?),
+        "oss" => StoreAddress::Bucket(bucket(Provider::Alibaba, &url)?),
+        "redis" | "rediss" => StoreAddress::Redis(database(url)?),
+        _ => StoreAddress::Postgres(database(url)?),
+    }))
+}
+
+/// A bare `/`, `?` or `#` in a password pushes the `@` out of the address's first part, and the password into the rest.
+pub fn has_stray_password(url: &Url) -> bool {
+    url.password().is_none() && url[url::Position::BeforePath..].contains('@') && url.port().is_some()
+}
+
+fn database(mut url: Url) -> Parsed<Database> {
+    if has_stray_password(&url) {
+        return Err(RULE.into());
+    }
+    let query = url.query().unwrap_or_default().to_owned();
+    let (ours, theirs): (Vec<&str>, Vec<&str>) = query
+        .split('&')
+        .filter(|pair| !pair.is_empty())
+        .partition(|pair| pair.to_lowercase().starts_with("prefix="));
+    url.set_query(Some(theirs.join("&").as_str()).filter(|rest| !rest.is_empty()));
+    let decoded = |pair: &&str| {
+        let value = percent_encoding::percent_decode_str(&pair["prefix=".len()..]);
+        value.decode_utf8_lossy().into_owned()
+    };
+    Ok(Database {
+        url,
+        prefix: ours.last().map(decoded),
+    })
+}
+
+fn bucket(provider: Provider, url: &Url) -> Parsed<Bucket> {
+    let plain = |name: &str| {
+        name.chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || "-._".contains(letter))
+    };
+    let name = url.host_str().unwrap_or_default().to_lowercase();
+    let region = url
+        .query_pairs()
+        .find(|(key, _)| key == "region")
+        .map(|(_, region)| region.to_lowercase());
+    if !plain(&name)
+        || !region.as_deref().is_none_or(plain)
+        || url.query().is_some() != region.is_some()
+    {
+        return Err(RULE.into());
+    }
+    let path = percent_encoding::percent_decode_str(url.path()).decode_utf8_lossy();
+    let parts = path.split('/').filter(|part| !part.is_empty());
+    Ok(Bucket {
+        provider,
+        name,
+        prefix: parts.map(|part| format!("{part}/")).collect(),
+        region,
+    })
+}

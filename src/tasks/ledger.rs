@@ -1,0 +1,233 @@
+//! The stored record of tasks: each one's place in its schedule, what runs, and what became of past slots.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::protocol::{Outcome, Run};
+use super::runner::Handle;
+use super::{Origin, Rules, Situation, Slot};
+use crate::host::ProcessId;
+use crate::schedule::Agenda;
+use crate::text::path_segment;
+use crate::time::{Moment, Time};
+
+const MOST_RUNS_OF_A_TASK: usize = 50;
+const MOST_RUNS: usize = 500;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct TaskId {
+    /// The app's id; `None` for `run-on-leader` and `runOnLeader`.
+    pub app: Option<String>,
+    pub name: String,
+}
+
+impl TaskId {
+    pub fn scheduled(app: &str, name: &str) -> Self {
+        TaskId {
+            app: Some(app.to_owned()),
+            name: name.to_owned(),
+        }
+    }
+
+    pub fn of(run: &Run) -> Self { TaskId { app: run.app.clone(), name: run.task.clone() } }
+
+ pub fn owns(&self, run: &Run) -> bool {
+        run.app == self.app && run.task == self.name
+    }
+
+    /// In keys and file names. No app's name encodes to the segment used for an external run.
+    pub fn path(&self) -> String {
+        let app = self.app.as_deref().filter(|app| !app.is_empty());
+        format!("{}/{}", app.map_or("run.on.leader".into(), path_segment), path_segment(&self.name))
+    }
+
+    pub fn label(&self) -> String {
+        self.app
+            .as_ref()
+            .map_or_else(|| self.name.clone(), |app| format!("{app}/{}", self.name))
+    }
+
+    pub fn run(&self, slot: Time, outcome: Outcome, reason: Option<String>) -> Run {
+        let (app, task) = (self.app.clone(), self.name.clone());
+        Run {
+            app,
+            task,
+            slot,
+            outcome,
+            reason,
+            started_at: None,
+            ended_at: None,
+            exit_code: None,
+            signal: None,
+            log: None, host: None, attempts: 0, manual: false, log_offset: None,
+        }
+    }
+}
+
+/// A run under way, as version 1 stored it.
+#[derive(Deserialize)]
+struct Running {
+    task: TaskId,
+    slot: Time,
+    started_at: Time,
+    times_out_at: Moment,
+    handle: Handle,
+    /// Set when the process is the caller's own, and not a runner.
+    request_id: Option<String>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ledger {
+    /// By app, then by task.
+    pub agendas: BTreeMap<String, BTreeMap<String, Agenda>>,
+    /// Those that are due or under way, in the order in which they came.
+    #[serde(serialize_with = "those_worth_storing")]
+    pub slots: Vec<Slot>,
+    #[serde(skip_serializing)]
+    running: Vec<Running>,
+    /// In the order in which they were first written.
+    pub runs: Vec<Run>,
+    /// The runs that this host shows the fleet. Apart from the others, where skipped slots would crowd them out.
+    pub fleet_runs: Vec<Run>,
+    /// The name and number of this host's page in the store.
+    pub page: Option<(String, Option<u32>)>,
+    /// By app, then by task. An external run's app is empty.
+    pub successes: BTreeMap<String, BTreeMap<String, Time>>,
+}
+
+fn those_worth_storing<S: Serializer>(slots: &[Slot], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(slots.iter().filter(|slot| slot.is_worth_storing()))
+}
+
+impl Ledger {
+    /// Brings what version 1 stored up to date.
+    pub fn migrate(&mut self) {
+        for old in std::mem::take(&mut self.running) {
+            let (origin, token) = match old.request_id {
+                Some(id) => (Origin::External { asked_at: old.started_at }, id),
+                None => (Origin::Scheduled, old.handle.result_file.to_string_lossy().into()),
+            };
+            let begun = self.run_at(&old.task, old.slot).cloned();
+            let run = Run {
+                started_at: Some(old.started_at),
+                attempts: 1,
+                ..begun.unwrap_or_else(|| old.task.run(old.slot, Outcome::Running, None))
+            };
+            let slot = Slot::new(old.task, old.slot, origin, token, String::new());
+            self.slots.push(slot.already_running(run, old.handle, old.times_out_at));
+        }
+        for run in self.runs.clone() {
+            self.note_success(&run);
+        }
+    }
+
+    pub fn agenda(&mut self, task: &TaskId) -> Option<&mut Agenda> {
+        self.agendas.get_mut(task.app.as_ref()?)?.get_mut(&task.name)
+    }
+
+    pub fn slots_of(&self, task: &TaskId) -> impl Iterator<Item = &Slot> {
+        self.slots.iter().filter(move |slot| slot.task == *task)
+    }
+
+    pub fn slot(&mut self, token: &str) -> Option<&mut Slot> {
+        self.slots.iter_mut().find(|slot| slot.token == token)
+    }
+
+    pub fn last_timeout(&self) -> Option<Moment> {
+        self.slots.iter().filter_map(|slot| Some(slot.process()?.1)).max()
+    }
+
+    /// Whether that process is in the middle of a `runOnLeader`.
+    pub fn occupies(&self, process: &ProcessId) -> bool {
+        self.slots.iter().filter_map(Slot::process).any(|(handle, _)| handle.process == *process)
+    }
+
+    pub fn run_at(&self, task: &TaskId, slot: Time) -> Option<&Run> {
+        self.runs.iter().find(|run| task.owns(run) && run.slot == slot && !run.manual)
+    }
+
+    /// What `slot` needs to know of the task's other slots.
+    pub fn situation(&self, slot: &Slot, rules: Rules) -> Situation {
+        let (mut is_behind, mut is_before, mut running_since) = (false, true, None);
+        for other in self.slots_of(&slot.task) {
+            if other.token == slot.token {
+                is_before = false;
+            } else if other.is_under_way() {
+                // Nothing is caught up for a caller, so any run is an earlier one.
+                running_since = other.run.started_at.map(|since| if slot.origin == Origin::Scheduled { since } else { Time::default() });
+            } else if other.is_deciding() {
+                is_behind |= is_before && slot.origin != Origin::Manual;
+            } else {
+                is_behind |= !other.is_claiming_to_skip();
+            }
+        }
+        let earlier = self.run_at(&slot.task, slot.run.slot).filter(|_| slot.is_deciding());
+        Situation {
+            rules,
+            unavailable: None,
+            is_returning: false,
+            running_since,
+            is_behind,
+            has_run: earlier.is_some_and(|run| run.started_at.is_some()),
+        }
+    }
+
+    fn note_success(&mut self, run: &Run) {
+        if let Some(ended_at) = run.ended_at.filter(|_| run.outcome == Outcome::Succeeded) {
+            let tasks = self.successes.entry(run.app.clone().unwrap_or_default()).or_default();
+            if tasks.len() < MOST_RUNS || tasks.contains_key(&run.task) {
+                tasks.insert(run.task.clone(), ended_at);
+            }
+        }
+    }
+
+    pub fn write(&mut self, run: Run) {
+        self.note_success(&run);
+        write_into(&mut self.runs, run);
+    }
+
+    pub fn write_for_fleet(&mut self, run: Run) {
+        write_into(&mut self.fleet_runs, run);
+    }
+}
+
+/// Replaces the slot's record, but never that of a run by one of no run. Each manual run has a record of its own.
+fn write_into(runs: &mut Vec<Run>, run: Run) {
+    let task = TaskId::of(&run);
+    let is_same = |known: &&mut Run| {
+        task.owns(known) && (known.slot, known.manual) == (run.slot, run.manual) && (!run.manual || known.started_at == run.started_at)
+    };
+    match runs.iter_mut().find(is_same) {
+        Some(known) if known.started_at.is_some() && run.started_at.is_none() => {}
+        Some(known) => *known = run,
+        None => runs.push(run),
+    }
+    let is_over = |run: &Run| run.outcome != Outcome::Running;
+    let oldest = if runs.iter().filter(|run| task.owns(run)).count() > MOST_RUNS_OF_A_TASK {
+        runs.iter().position(|run| task.owns(run) && is_over(run))
+    } else {
+        runs.iter().position(is_over).filter(|_| runs.len() > MOST_RUNS)
+    };
+    oldest.map(|index| runs.remove(index));
+}
+
+#[test]
+fn the_record_is_bounded_and_keeps_what_still_runs() {
+    let (mut ledger, task) = (Ledger::default(), TaskId::scheduled("web", "tick"));
+    ledger.write(
+        Run {
+            started_at: Some(Time(0)),
+            ..task.run(Time(0), Outcome::Running, None)
+        },
+    );
+    for slot in 0..200 {
+        ledger.write( task.run(Time(slot), Outcome::Skipped, None));
+    }
+    assert_eq!(ledger.runs.len(), MOST_RUNS_OF_A_TASK);
+    assert_eq!(
+        (ledger.runs[0].outcome, ledger.runs[1].slot),
+        (Outcome::Running, Time(151))
+    );
+}

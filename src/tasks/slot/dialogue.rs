@@ -1,0 +1,84 @@
+//! What a slot is shown, what it asks for, and what it is told in return.
+
+use std::time::Duration;
+
+use crate::tasks::runner::{Ending, Handle};
+use crate::tasks::{Claimed, Lease, Leased, Rules, Standing, StoreError};
+use crate::time::{Moment, Time};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Now {
+    pub time: Time,
+    pub moment: Moment,
+}
+
+/// What this host knows just now.
+pub struct Situation {
+    pub rules: Rules,
+    /// Why this host can start nothing: it is leaving, or the app is stopped.
+    pub unavailable: Option<String>,
+    /// The app is restarting, or coming back after a drain.
+    pub is_returning: bool,
+    /// When this host's unfinished run of the task began.
+    pub running_since: Option<Time>,
+    /// Another slot of the task is to be settled first.
+    pub is_behind: bool,
+    /// This host's record has a run of this very slot.
+    pub has_run: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Action {
+    /// Step again after this long, or sooner if something changes.
+    Wait(Duration),
+    /// Renew the list of apps and, for a task of the fleet, this host's standing.
+    Consult,
+    /// Store the slot, and say whether that worked.
+    Save,
+    Claim,
+    TakeLease,
+    /// Renews it, or with no run in it, gives it up.
+    RewriteLease(Lease),
+    /// Our own, whose run died with the host. Announce the run as lost unless another host has.
+    BuryLease(Lease),
+    /// Another host may hold the lease: see to it that somebody notices if that host dies.
+    KeepVigil,
+    /// Make a process ready, which does nothing until [`Action::Go`].
+    Prepare,
+    Go,
+    /// Let the prepared process end without having run.
+    Abandon,
+    /// Look at the process, and if it still runs, wait a little for it to end.
+ Observe(Handle),
+    /// Signal what is left of a command whose runner has died: to end it, or with `true` to kill it.
+    EndOrphans(Handle, bool),
+    /// Nothing could be decided, for this reason.
+    Undecided(String),
+    /// Record `run` as final, and tell those who should know.
+    Conclude,
+    /// Forget the slot.
+    Finish,
+}
+
+#[derive(Debug)]
+pub enum Observed {
+    Running,
+    /// The runner has died, and its command lives on.
+    Orphaned,
+    Ended(Ending),
+    /// It left no result. `with_host` if the host or its PM2 went down meanwhile.
+    Vanished { with_host: bool },
+}
+
+#[derive(Debug)]
+pub enum Answer {
+    Consulted(Option<Standing>),
+    Saved(bool),
+    Claimed(Claimed),
+    Leased(Result<Leased, StoreError>),
+    /// To a rewrite or a burial.
+    LeaseWritten(Result<(), StoreError>),
+    Prepared(Result<Handle, String>),
+    Observed(Observed),
+}
+

@@ -1,0 +1,56 @@
+//! What the fleet needs of a store: a write that only one host can win, a plain write and a read.
+
+use async_trait::async_trait;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+#[derive(Clone, Debug, Default, PartialEq, thiserror::Error)]
+#[error("{message}")]
+pub struct StoreError {
+    /// The store answered, and will answer the same until somebody grants a permission.
+    pub is_denied: bool,
+    pub message: String,
+}
+
+/// A setting of the store under which it can forget a claim.
+pub struct Caution {
+    pub code: &'static str,
+    pub message: String,
+    pub fix: &'static str,
+}
+
+#[async_trait(?Send)]
+pub trait ClaimStore {
+    /// True when this write created the record.
+    async fn create(&self, key: &str, body: &[u8]) -> Result<bool, StoreError>;
+
+    async fn write(&self, key: &str, body: &[u8]) -> Result<(), StoreError>;
+
+    async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError>;
+
+    /// Whether claims would work, found without making one.
+    async fn check(&self) -> Result<(), StoreError>;
+
+    async fn cautions(&self) -> Vec<Caution> {
+        Vec::new()
+    }
+}
+
+/// Where everything but the claims lives. No app's name encodes to it, so hosts that know only claims never meet it.
+pub const FLEET_FOLDER: &str = "fleet.v1";
+
+pub fn encoded(record: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(record).unwrap_or_default()
+}
+
+/// A record that is not understood reads as an empty one, so that it blocks nothing for good.
+pub async fn read_record<T: DeserializeOwned + Default>(store: &dyn ClaimStore, key: &str) -> Result<Option<T>, StoreError> {
+    let body = store.read(key).await?;
+    Ok(body.map(|body| serde_json::from_slice(&body).unwrap_or_default()))
+}
+
+/// Whether leases and outcomes would work. It leaves one small record, always the same.
+pub async fn check_fleet_records(store: &dyn ClaimStore) -> Result<(), StoreError> {
+    store.read(&format!("{FLEET_FOLDER}/absent")).await?;
+    store.write(&format!("{FLEET_FOLDER}/probe"), b"{}").await
+}
