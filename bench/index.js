@@ -9,6 +9,7 @@ const { measureLifecycle } = require('./live/lifecycle.js')
 const { measurePreload } = require('./live/preload.js')
 const { measureQueue } = require('./live/queue.js')
 const { measureReaction } = require('./live/reaction.js')
+const { measureRollout } = require('./live/rollout.js')
 const { measureSoak } = require('./live/soak.js')
 const { compareRules, measureReplaySpeed, showTrade } = require('./traces/compare.js')
 
@@ -33,8 +34,9 @@ With no PART, all but the soak run. --quick shortens the live parts, to try them
   speed      how long a month of seconds takes to replay
   reaction   from idle to a second worker, beside pm2-autoscale
   queue      a burst of jobs, scaled on the queue, beside fixed pools and scaling on CPU
-  cost       CPU and memory at 8 and 80 workers, beside pm2-autoscale
+  cost       CPU and memory at 8 and 80 workers, and with health on, beside pm2-autoscale
   preload    requests a second on a hello-world server, with the preload and without
+  rollout    failed requests in a good and a bad deploy, beside pm2 reload
   lifecycle  delays around a spot notice, a drain and a launch hook
   soak       memory over --minutes of fast polls and churn`
 
@@ -47,6 +49,7 @@ const PARTS = {
   queue: measureQueue,
   cost: measureCost,
   preload: measurePreload,
+  rollout: measureRollout,
   lifecycle: measureLifecycle,
   soak: measureSoak,
 }

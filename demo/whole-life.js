@@ -3,6 +3,8 @@
 // `npm run demo`: one instance's life under a real PM2, against a stand-in for AWS on loopback.
 // A second instance stays in service throughout, so that the load balancer has somewhere to send traffic.
 
+const fs = require('node:fs')
+const path = require('node:path')
 const { createScope, fixtureApp, freePort, startHost, startLoad } = require('../__test__/rig')
 const { startAws } = require('../__test__/stand-in/aws')
 const { startBalancer } = require('./balancer.js')
@@ -19,8 +21,27 @@ const SETTINGS = {
 const BOOT_SECONDS = 4
 const NOTICE_SECONDS = 15
 const TASK = { name: 'digest', cron: '*/20 * * * * *', command: 'echo sent' }
+const GOOD_RELEASE = `require(${JSON.stringify(fixtureApp().script)})`
+/** @param {number} port */
+const badRelease = (port) => `require('node:http').createServer((request, response) => {
+  console.error('DATABASE_URL is not set')
+  response.writeHead(500).end()
+}).listen(${port}, '127.0.0.1')`
 
 /** @typedef {Awaited<ReturnType<typeof setUp>>} Stage */
+
+/**
+ * @param {import('../__test__/rig/host.js').Host} host
+ * @param {number} number
+ * @param {string} source
+ * @returns {string} the release's folder
+ */
+function writeRelease(host, number, source) {
+  const folder = path.join(host.dir, 'releases', String(number))
+  fs.mkdirSync(folder, { recursive: true })
+  fs.writeFileSync(path.join(folder, 'server.js'), source)
+  return folder
+}
 
 /**
  * @param {number} port
@@ -73,7 +94,8 @@ async function launch(stage) {
   narrator.say('cloud', `${instance.id} is in ${instance.state}`)
   narrator.follow(scope, () => host.log())
   await host.start()
-  await host.startApps([webApp(port, BOOT_SECONDS * 1000)])
+  const cwd = writeRelease(host, 1, GOOD_RELEASE)
+  await host.startApps([{ ...webApp(port, BOOT_SECONDS * 1000), cwd, script: 'server.js' }])
   narrator.say('pm2', `web is "online", but needs ${BOOT_SECONDS} s more to listen`)
   await awaitCompletion(stage, 'pm2-launch')
   await host.waitForPhase('in_service')
@@ -91,8 +113,21 @@ async function grow({ scope, host, narrator, url }) {
 }
 
 /** @param {Stage} stage */
+async function refuseRelease(stage) {
+  const { host, narrator, port } = stage
+  narrator.chapter('3. A bad release: it answers 500, so it never gets traffic')
+  writeRelease(host, 2, badRelease(port))
+  const command = ['rollout', 'web', '--cwd', 'releases/2', '--timeout-seconds', '4']
+  narrator.say('deploy', `pm2-lifecycle ${command.join(' ')}`)
+  const { code, stdout, stderr } = await host.cli([...command, '--json'])
+  if (code !== 1) throw new Error(`the rollout ended with ${code}, not with a refusal: ${stdout}${stderr}`)
+  narrator.say('deploy', `exit 1; the new worker's last line was "${JSON.parse(stdout).log.at(-1)}"`)
+  reportRequests(stage)
+}
+
+/** @param {Stage} stage */
 async function runTask({ host, narrator }) {
-  narrator.chapter('3. A task: two hosts know the schedule, one runs it')
+  narrator.chapter('4. A task: two hosts know the schedule, one runs it')
   const { tasks } = await host.waitForStatus('a task run', (status) => status.tasks[0].last?.outcome === 'succeeded')
   narrator.say('task', `${TASK.name} ran on this host for ${tasks[0].last.slot}`)
 }
@@ -100,7 +135,7 @@ async function runTask({ host, narrator }) {
 /** @param {Stage} stage */
 async function interrupt(stage) {
   const { host, instance, narrator } = stage
-  narrator.chapter('4. Spot notice: traffic is turned away, then the app stops')
+  narrator.chapter('5. Spot notice: traffic is turned away, then the app stops')
   narrator.say('cloud', `stop at ${instance.postSpotNotice({ action: 'stop', inSeconds: NOTICE_SECONDS })}`)
   await host.waitForPhase('drained')
   reportRequests(stage)
@@ -108,7 +143,7 @@ async function interrupt(stage) {
 
 /** @param {Stage} stage */
 async function comeBack({ cloud, host, instance, narrator }) {
-  narrator.chapter('5. Return: the instance outlives its notice')
+  narrator.chapter('6. Return: the instance outlives its notice')
   instance.clearNotices()
   await host.waitFor('registration', () => cloud.isRegistered(instance))
   await host.waitForPhase('in_service')
@@ -118,7 +153,7 @@ async function comeBack({ cloud, host, instance, narrator }) {
 /** @param {Stage} stage */
 async function scaleIn(stage) {
   const { cloud, instance, narrator } = stage
-  narrator.chapter('6. Scale-in: the hook is completed once the workers have gone')
+  narrator.chapter('7. Scale-in: the hook is completed once the workers have gone')
   cloud.scaleIn(instance)
   narrator.say('cloud', `${instance.id} is in ${instance.state}`)
   await awaitCompletion(stage, 'pm2-terminate')
@@ -129,7 +164,7 @@ async function main() {
   try {
     console.log('Starting two private PM2 hosts, a load balancer, 20 clients and a stand-in for AWS, all on loopback.')
     const stage = await setUp(scope)
-    for (const chapter of [launch, grow, runTask, interrupt, comeBack, scaleIn]) await chapter(stage)
+    for (const chapter of [launch, grow, refuseRelease, runTask, interrupt, comeBack, scaleIn]) await chapter(stage)
 
     const { succeeded, failures } = await stage.load.stop()
     stage.narrator.chapter(`${succeeded} requests answered, ${failures.length} failed.`)

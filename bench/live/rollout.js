@@ -1,0 +1,78 @@
+'use strict'
+
+const fs = require('node:fs')
+const path = require('node:path')
+const { createScope, freePort, get, sleep, startHost, startLoad } = require('../../__test__/rig')
+const { printTable } = require('../report.js')
+
+const WORKERS = 2
+const LOAD = { keepAlive: 5, oneShot: 5, pauseMs: 50 }
+
+/** @type {(status: number, body: string) => string} */
+const server = (status, body) => `require('node:http')
+  .createServer((request, response) => response.writeHead(${status}).end('${body}'))
+  .listen(process.env.PORT, '127.0.0.1')`
+
+const RELEASES = {
+  Good: server(200, 'new'),
+  'Answers 500': server(500, 'new'),
+  'Crashes at start': "throw new Error('this release is broken')",
+}
+
+/** @typedef {(host: import('./scalers.js').Host, flags: string[]) => ReturnType<import('./scalers.js').Host['cli']>} Deploy */
+
+/** @type {Record<string, Deploy>} */
+const COMMANDS = {
+  'pm2 reload': (host) => host.spawn(process.execPath, [host.pm2Bin, 'reload', 'web'], { timeoutMs: 120_000 }).done,
+  'pm2-lifecycle rollout': (host, flags) => host.cli(['rollout', 'web', ...flags]),
+}
+
+/**
+ * Replaces the code in place, under load. Both commands get the same app, with the preload.
+ * @param {import('./scalers.js').Scope} scope
+ * @param {{ source: string, deploy: Deploy, flags: string[], seconds: number }} trial
+ */
+async function deployUnderLoad(scope, { source, deploy, flags, seconds }) {
+  const host = await startHost(scope, { settings: { scaling: 'off' } })
+  const [port, script] = [await freePort(), path.join(host.dir, 'server.js')]
+  const url = `http://127.0.0.1:${port}/`
+  fs.writeFileSync(script, server(200, 'old'))
+  const node_args = ['-r', path.join(host.moduleDir, 'graceful.js')]
+  const env = { PORT: port, pm2_lifecycle: { ready_url: url } }
+  await host.startApps([{ name: 'web', script, exec_mode: 'cluster', instances: WORKERS, kill_timeout: 5000, node_args, env }])
+  await host.waitFor('web to listen', () => get(url))
+  await host.waitForStatus('the preload to report', ({ apps }) => apps[0].preloaded)
+
+  fs.writeFileSync(script, source)
+  const load = startLoad(scope, { url, ...LOAD, maxSeconds: 180 })
+  const startedAt = Date.now()
+  const { code, stderr } = await deploy(host, flags)
+  const tookMs = Date.now() - startedAt
+  if (code === 2) throw new Error(`the deploy could not be tried: ${stderr}`)
+  await sleep(Math.max(0, seconds * 1000 - tookMs))
+  const serving = await get(url).then(({ body }) => body, () => 'nothing')
+  const { succeeded, failures } = await load.stop()
+  return [failures.length, succeeded + failures.length, String(code), `${(tookMs / 1000).toFixed(1)} s`, serving]
+}
+
+/**
+ * A bad release that `pm2 reload` has let out fails requests until somebody acts, so every deploy gets the same time.
+ * @param {import('../index.js').Options} options
+ */
+async function measureRollout({ scope, quick }) {
+  const seconds = quick ? 8 : 30
+  const flags = quick ? ['--timeout-seconds', '4', '--watch-seconds', '2'] : ['--timeout-seconds', '10']
+  const rows = []
+  for (const [release, source] of Object.entries(RELEASES)) {
+    for (const [command, deploy] of Object.entries(COMMANDS)) {
+      const round = createScope()
+      scope.after(round.close)
+      rows.push([release, command, ...(await deployUnderLoad(round, { source, deploy, flags, seconds }))])
+      await round.close()
+    }
+  }
+  const title = `A deploy to ${WORKERS} workers under ${LOAD.keepAlive + LOAD.oneShot} clients, for ${seconds} s from its start`
+  printTable(title, ['Release', 'Command', 'Failed', 'Requests', 'Exit', 'Took', 'Then serving'], rows)
+}
+
+module.exports = { measureRollout }
