@@ -121,7 +121,9 @@ describe('doctor', { concurrency: 3 }, () => {
   test('finds nothing on a healthy set-up, by command and by pm2 trigger', async (t) => {
     const { host } = await setUp(t)
     assert.deepEqual(await doctor(host), [])
-    assert.deepEqual(await host.trigger('doctor'), { ok: true, findings: [] })
+    const { unwatched, ...diagnosis } = await host.trigger('doctor')
+    assert.deepEqual(diagnosis, { ok: true, findings: [] })
+    assert.match(unwatched[0].message, /"web".*preload/)
   })
 
   for (const [mistake, [change, finding]] of Object.entries(MISTAKES)) {

@@ -9,7 +9,6 @@ const { startWatchedHost } = require('./support/health.js')
 const {
   assertLeftAlone,
   deploy,
-  findings,
   history,
   livePids,
   metric,
@@ -199,9 +198,9 @@ describe('an app', { concurrency: 3 }, () => {
     assert.ok(seconds > 0 && seconds < 10, String(seconds))
     await order(host, pids[0], 'recover')
 
-    const advice = String(await findings(host, 'no_preload', 'not_watched'))
-    assert.match(advice, /bare.*graceful/s)
-    assert.doesNotMatch(advice, /"web"/)
+    const { stdout: advice } = await host.cli(['doctor'])
+    assert.match(advice, /"bare" cannot be watched.*graceful/s)
+    assert.doesNotMatch(advice, /"web" cannot be watched/)
 
     await host.pm2(['reload', 'web'])
     await host.waitFor('the deploy', async () => (await mentions(host, 'deploy', 'web')).length > 0, { intervalMs: 500 })

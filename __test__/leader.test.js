@@ -6,7 +6,7 @@ const path = require('node:path')
 const { describe, test } = require('node:test')
 const { fixtureApp, startHost, staysTrue } = require('./rig')
 const { startAws } = require('./stand-in/aws')
-const { WAIT_AT_GATE, openGate, slotAt, startFleet, waitForRecord } = require('./support/tasks.js')
+const { WAIT_AT_GATE, claimKeys, openGate, slotAt, startFleet, waitForRecord } = require('./support/tasks.js')
 
 const CANNOT_REACH = /cannot reach pm2-lifecycle-rs at .*agent\.sock/
 
@@ -97,7 +97,7 @@ describe('pm2-lifecycle-rs/leader', { concurrency: 3 }, () => {
     await host.waitFor('the call', () => fs.existsSync(asked))
     await host.killModule()
     assert.equal((await call).value.ran, true)
-    assert.equal(cloud.claims.size, 1)
+    assert.equal(claimKeys(cloud.claims).length, 1)
   })
 
   test('isLeader and is-leader keep yes, no and could not tell apart', async (t) => {
@@ -123,7 +123,7 @@ describe('pm2-lifecycle-rs/leader', { concurrency: 3 }, () => {
     const call = `runOnLeader('digest', () => 1, { slot: '${thisSecond()}' })`
     const outcomes = await Promise.all([...hosts, ...hosts, ...hosts].map((host) => evaluate(host, call)))
     assert.deepEqual(outcomes.map(({ value }) => value.ran).sort(), [false, false, false, false, false, true])
-    assert.equal(cloud.claims.size, 1)
+    assert.equal(claimKeys(cloud.claims).length, 1)
   })
 
   test('a worker is not scaled away while its function runs', async (t) => {

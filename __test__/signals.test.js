@@ -37,7 +37,7 @@ describe('signals', { concurrency: 4 }, () => {
     )
     assert.match((await host.cli(['status'])).stdout, /mail.*7\.5/)
     const { body } = await get(`http://127.0.0.1:${port}/metrics`)
-    assert.match(body, /^pm2_lifecycle_signal\{app="mail",kind="url",name="[^"]*stats[^"]*"\} 7\.5$/m)
+    assert.match(body, /^pm2_lifecycle_signal\{app="mail",kind="url",name="[^"]*queue\.depth"\} 7\.5$/m)
 
     numbers.replies.stats = '{"queue":{"depth":0}}'
     await host.waitForWorkers('mail', 2)

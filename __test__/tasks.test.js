@@ -9,6 +9,7 @@ const { startAws } = require('./stand-in/aws')
 const {
   WAIT_AT_GATE,
   appWithTasks,
+  claimKeys,
   comingSlots,
   journalTask,
   openGate,
@@ -230,7 +231,7 @@ describe('tasks on one host', { concurrency: 3 }, () => {
       assert.equal(decodeURIComponent(path.basename(run.log, '.log')), name)
       assert.match(fs.readFileSync(run.log, 'utf8'), /^ran$/m)
     }
-    const claimed = [...cloud.claims.keys()].map((key) => key.match(/^fleet\/web\/([\w%.-]+)\/\d{8}T\d{6}Z$/)?.[1])
+    const claimed = claimKeys(cloud.claims).map((key) => key.match(/^fleet\/web\/([\w%.-]+)\/\d{8}T\d{6}Z$/)?.[1])
     assert.deepEqual(new Set(claimed.map(decodeURIComponent)), new Set(names))
   })
 })

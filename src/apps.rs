@@ -29,7 +29,10 @@ impl Apps {
     pub fn new(listed: Vec<App>, settings: &Settings, previous: &Apps, asked_at: Moment) -> Self {
         let scales = |app: &App| {
             let name = app.name().replace('-', "");
-            app.name() != MODULE_NAME && ["autoscal", "smartscal"].iter().any(|word| name.contains(word))
+            app.name() != MODULE_NAME
+                && ["autoscal", "smartscal"]
+                    .iter()
+                    .any(|word| name.contains(word))
         };
         let other_scaler = listed
             .iter()
@@ -41,14 +44,27 @@ impl Apps {
                 known.app.autoscale_block == app.autoscale_block
                     && known.app.lifecycle_block == app.lifecycle_block
             });
-            let parse = || AppSettings::parse(&app.id, &app.autoscale_block, &app.lifecycle_block, settings).into();
+            let parse = || {
+                AppSettings::parse(
+                    &app.id,
+                    &app.autoscale_block,
+                    &app.lifecycle_block,
+                    settings,
+                )
+                .into()
+            };
             Managed {
                 settings: unchanged.map_or_else(parse, |known| known.settings.clone()),
                 app,
             }
         };
         // Started by hand rather than installed, we are an ordinary app to PM2, and must still not stop ourselves.
-        let is_app = |app: &App| !app.is_module && app.processes().all(|process| process.pid != std::process::id());
+        let is_app = |app: &App| {
+            !app.is_module
+                && app
+                    .processes()
+                    .all(|process| process.pid != std::process::id())
+        };
         Apps {
             all: listed.into_iter().filter(is_app).map(manage).collect(),
             other_scaler,
@@ -63,35 +79,78 @@ impl Apps {
     /// The one app that a user means by `typed`.
     pub fn find(&self, typed: &str) -> Result<&Managed, String> {
         let typed = typed.trim();
-        let mut meant: Vec<_> = self.all.iter().filter(|managed| managed.app.answers_to(typed)).collect();
+        let mut meant: Vec<_> = self
+            .all
+            .iter()
+            .filter(|managed| managed.app.answers_to(typed))
+            .collect();
         if meant.is_empty() {
-            meant.extend(self.all.iter().filter(|managed| managed.app.id.eq_ignore_ascii_case(typed)));
+            meant.extend(
+                self.all
+                    .iter()
+                    .filter(|managed| managed.app.id.eq_ignore_ascii_case(typed)),
+            );
         }
         let ids = |apps: &[&Managed]| {
-            let quoted: Vec<_> = apps.iter().map(|managed| format!("{:?}", managed.app.id)).collect();
+            let quoted: Vec<_> = apps
+                .iter()
+                .map(|managed| format!("{:?}", managed.app.id))
+                .collect();
             quoted.join(", ")
         };
         match (self.get(typed), meant.as_slice()) {
             (Some(managed), _) | (None, &[managed]) => Ok(managed),
-            (None, []) if self.all.is_empty() => Err(format!("there is no app {typed:?}; PM2 has no apps")),
-            (None, []) => Err(format!("there is no app {typed:?}; PM2 has {}", ids(&self.all.iter().collect::<Vec<_>>()))),
-            (None, several) => Err(format!("several apps are called {typed:?}; give one of {}", ids(several))),
+            (None, []) if self.all.is_empty() => {
+                Err(format!("there is no app {typed:?}; PM2 has no apps"))
+            }
+            (None, []) => Err(format!(
+                "there is no app {typed:?}; PM2 has {}",
+                ids(&self.all.iter().collect::<Vec<_>>())
+            )),
+            (None, several) => Err(format!(
+                "several apps are called {typed:?}; give one of {}",
+                ids(several)
+            )),
         }
     }
 
     /// Both names may hold slashes themselves, so each place to split is tried.
     pub fn find_task(&self, typed: &str) -> Result<(&App, &Task), String> {
-        let tasks = || self.all.iter().flat_map(|managed| managed.settings.tasks.iter().map(|task| (&managed.app, task)));
-        let label = |(app, task): (&App, &Task)| format!("{:?}", format!("{}/{}", app.id, task.keys.name));
+        let tasks = || {
+            self.all.iter().flat_map(|managed| {
+                managed
+                    .settings
+                    .tasks
+                    .iter()
+                    .map(|task| (&managed.app, task))
+            })
+        };
+        let label =
+            |(app, task): (&App, &Task)| format!("{:?}", format!("{}/{}", app.id, task.keys.name));
         let is_meant = |(app, task): &(&App, &Task)| {
-            let mut splits = typed.match_indices('/').map(|(at, _)| (typed[..at].trim(), typed[at + 1..].trim()));
+            let mut splits = typed
+                .match_indices('/')
+                .map(|(at, _)| (typed[..at].trim(), typed[at + 1..].trim()));
             splits.any(|(left, right)| app.answers_to(left) && task.keys.name == right)
         };
         match tasks().filter(is_meant).collect::<Vec<_>>().as_slice() {
             [found] => Ok(*found),
-            [] if tasks().next().is_none() => Err(format!("there is no task {typed:?}; no app has a task")),
-            [] => Err(format!("there is no task {typed:?}; give APP/TASK, one of {}", tasks().map(label).collect::<Vec<_>>().join(", "))),
-            several => Err(format!("{typed:?} could mean {}", several.iter().copied().map(label).collect::<Vec<_>>().join(" or "))),
+            [] if tasks().next().is_none() => {
+                Err(format!("there is no task {typed:?}; no app has a task"))
+            }
+            [] => Err(format!(
+                "there is no task {typed:?}; give APP/TASK, one of {}",
+                tasks().map(label).collect::<Vec<_>>().join(", ")
+            )),
+            several => Err(format!(
+                "{typed:?} could mean {}",
+                several
+                    .iter()
+                    .copied()
+                    .map(label)
+                    .collect::<Vec<_>>()
+                    .join(" or ")
+            )),
         }
     }
 
@@ -105,7 +164,9 @@ impl Apps {
     pub fn task_clash(&self, app: &App, task: &Task) -> Option<String> {
         let name = &task.keys.name;
         let rival = self.all.iter().find(|other| {
-            other.app.id != app.id && other.app.name() == app.name() && other.settings.task(name).is_some()
+            other.app.id != app.id
+                && other.app.name() == app.name()
+                && other.settings.task(name).is_some()
         })?;
         let (first, second) = ((&app.id).min(&rival.app.id), (&app.id).max(&rival.app.id));
         Some(format!(
@@ -121,7 +182,10 @@ impl Apps {
         };
         let mut tiers = BTreeMap::<i32, Vec<&Managed>>::new();
         for managed in with_mode(DrainMode::Normal).filter(|managed| counts(&managed.app)) {
-            tiers.entry(managed.settings.lifecycle.drain_order).or_default().push(managed);
+            tiers
+                .entry(managed.settings.lifecycle.drain_order)
+                .or_default()
+                .push(managed);
         }
         let last = tiers.keys().next_back().copied().unwrap_or_default();
         for managed in with_mode(DrainMode::Early).filter(|managed| counts(&managed.app)) {
@@ -131,13 +195,22 @@ impl Apps {
     }
 
     /// What rules scaling out for an app, whatever its load.
-    pub fn lasting_hold(&self, managed: &Managed, settings: &Settings, cpus: usize) -> Option<Reason> {
+    pub fn lasting_hold(
+        &self,
+        managed: &Managed,
+        settings: &Settings,
+        cpus: usize,
+    ) -> Option<Reason> {
         let (app, own, host) = (&managed.app, &managed.settings, &settings.host);
         let is_ignored = host.ignore_apps.iter().any(|typed| {
-            app.answers_to(typed) || [app.name(), &app.id].iter().any(|name| name.eq_ignore_ascii_case(typed))
+            app.answers_to(typed)
+                || [app.name(), &app.id]
+                    .iter()
+                    .any(|name| name.eq_ignore_ascii_case(typed))
         });
         // Its signals may be what is wrong.
-        let may_have_signals = own.has_signals() || own.has_autoscale_block && own.scaling_fault.is_some();
+        let may_have_signals =
+            own.has_signals() || own.has_autoscale_block && own.scaling_fault.is_some();
         let holds = [
             (Reason::Off, host.scaling == ScalingMode::Off),
             (Reason::Ignored, is_ignored),
@@ -145,23 +218,40 @@ impl Apps {
             (Reason::ForkMode, !app.is_cluster && !may_have_signals),
             (Reason::SharedName, app.shares_name),
             (Reason::BadSetting, own.scaling_fault.is_some()),
-            (Reason::IncrementVar, app.increment_var.is_some() && !own.has_autoscale_block),
-            (Reason::OtherScaler, self.other_scaler.is_some() && host.scaling == ScalingMode::On),
+            (
+                Reason::IncrementVar,
+                app.increment_var.is_some() && !own.has_autoscale_block,
+            ),
+            (
+                Reason::OtherScaler,
+                self.other_scaler.is_some() && host.scaling == ScalingMode::On,
+            ),
             // A shrunken app could never grow back.
             (
                 Reason::DefaultCeiling,
                 own.scaling.ceiling_setting() == Ceiling::Default && own.ceiling(cpus) == 1,
             ),
         ];
-        holds.into_iter().find_map(|(reason, applies)| applies.then_some(reason))
+        holds
+            .into_iter()
+            .find_map(|(reason, applies)| applies.then_some(reason))
     }
 
     /// Where scaling may leave an app with fewer workers than it was started with: the warning, and what prevents it.
-    pub fn shrink_warning(&self, managed: &Managed, settings: &Settings, cpus: usize) -> Option<(String, String)> {
+    pub fn shrink_warning(
+        &self,
+        managed: &Managed,
+        settings: &Settings,
+        cpus: usize,
+    ) -> Option<(String, String)> {
         let (app, floor) = (&managed.app, managed.settings.scaling.floor());
         // PM2 keeps 0 or -1 as typed until it has started the workers, and a saved list has no number.
-        let configured = app.instances.filter(|count| *count > 0).map_or(app.workers.len(), |count| count as usize);
-        let is_scaled = settings.host.scaling == ScalingMode::On && self.lasting_hold(managed, settings, cpus).is_none();
+        let configured = app
+            .instances
+            .filter(|count| *count > 0)
+            .map_or(app.workers.len(), |count| count as usize);
+        let is_scaled = settings.host.scaling == ScalingMode::On
+            && self.lasting_hold(managed, settings, cpus).is_none();
         (is_scaled && floor < configured).then(|| {
             (
                 format!("app {:?} was started with {configured} instances, and may shrink to {floor} when it is calm", app.id),

@@ -8,19 +8,19 @@ mod doctor;
 mod drain;
 mod files;
 mod health;
-mod rollout;
-mod schedule;
-mod signals;
-#[cfg(test)]
-mod simulation;
-mod stores;
 mod home;
 mod host;
 mod lifecycle;
 mod pm2;
 mod protocol;
+mod rollout;
 mod scaling;
+mod schedule;
 mod settings;
+mod signals;
+#[cfg(test)]
+mod simulation;
+mod stores;
 mod tasks;
 mod text;
 mod time;

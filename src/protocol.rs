@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+use crate::health::Condition;
 use crate::lifecycle::{Cause, Phase};
 use crate::scaling::Reason;
-use crate::health::Condition;
 use crate::settings::{Provider, RunOn};
 use crate::tasks::Scope;
 use crate::tasks::runner::Ending;
@@ -29,11 +29,14 @@ pub enum Request {
     Leader,
     BeginRun(RunRequest),
     /// From a run that could not write its result to that file.
-    EndRun { result_file: PathBuf, ending: Ending },
+    EndRun {
+        result_file: PathBuf,
+        ending: Ending,
+    },
     /// Answered with its [`Run`] once that has begun.
- RunTask(TaskRequest),
- /// This host's, and nothing else, so that it is cheap to poll.
- Runs,
+    RunTask(TaskRequest),
+    /// This host's, and nothing else, so that it is cheap to poll.
+    Runs,
     /// Lasts until the connection closes.
     Rollout(RolloutRequest),
     Tasks,
@@ -47,8 +50,9 @@ pub enum Request {
 pub enum Reply<T> {
     Result(T),
     Error(String),
- /// Another reply will follow.
- Progress(String), }
+    /// Another reply will follow.
+    Progress(String),
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct RunRequest {
@@ -93,21 +97,34 @@ pub struct RolloutReport {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum RolloutOutcome { RolledOut, Checked, Refused, Cancelled }
+pub enum RolloutOutcome {
+    RolledOut,
+    Checked,
+    Refused,
+    Cancelled,
+}
 
 impl RolloutReport {
     pub fn summary(&self) -> String {
         let (app, reason) = (&self.app, self.reason.as_deref().unwrap_or_default());
         match self.outcome {
-            RolloutOutcome::RolledOut => format!("rolled {app:?} out to {}, from {}", counted(self.replaced, "worker"), self.directory),
-            RolloutOutcome::Checked => format!("the release of {app:?} in {} has passed its check", self.directory),
+            RolloutOutcome::RolledOut => format!(
+                "rolled {app:?} out to {}, from {}",
+                counted(self.replaced, "worker"),
+                self.directory
+            ),
+            RolloutOutcome::Checked => format!(
+                "the release of {app:?} in {} has passed its check",
+                self.directory
+            ),
             RolloutOutcome::Refused => format!("refused the release of {app:?}: {reason}"),
             RolloutOutcome::Cancelled => format!("cancelled the rollout of {app:?}: {reason}"),
         }
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)] pub struct Grant {
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Grant {
     pub run: bool,
     pub reason: Option<String>,
     /// Where the caller writes how the run ended.
@@ -141,8 +158,9 @@ pub struct CloudStatus {
     pub notices: Notices,
     pub launch_hooks: Vec<String>,
     pub terminate_hooks: Vec<String>,
- /// Whether the group replaces an instance that fails its balancer's health check.
- #[serde(default)] pub replaces_unhealthy: bool,
+    /// Whether the group replaces an instance that fails its balancer's health check.
+    #[serde(default)]
+    pub replaces_unhealthy: bool,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -172,21 +190,30 @@ pub enum Guarantee {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct AppStatus { pub name: String, #[serde(default)] pub id: String, #[serde(default)] pub namespace: String,
+pub struct AppStatus {
+    pub name: String,
+    #[serde(default)]
+    pub id: String,
+    #[serde(default)]
+    pub namespace: String,
     pub workers: usize,
     /// The mean of the warm workers.
     pub cpu: Option<f64>,
     pub scaled: bool,
     pub min_workers: usize,
     pub max_workers: usize,
-    pub code: Reason, pub reason: String,
+    pub code: Reason,
+    pub reason: String,
     /// The one that last set its size.
     pub signal: Option<SignalStatus>,
-    #[serde(default)] pub signals: Vec<SignalStatus>,
-    #[serde(default)] pub preloaded: bool,
+    #[serde(default)]
+    pub signals: Vec<SignalStatus>,
+    #[serde(default)]
+    pub preloaded: bool,
     /// The longest among its workers.
     pub event_loop_delay_ms: Option<f64>,
-    #[serde(default)] pub health: Condition,
+    #[serde(default)]
+    pub health: Condition,
     pub health_reason: Option<String>,
 }
 
@@ -202,7 +229,15 @@ pub struct SignalStatus {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum SignalKind { Cpu, Bullmq, Sqs, Url, Metric, EventLoop, Schedule }
+pub enum SignalKind {
+    Cpu,
+    Bullmq,
+    Sqs,
+    Url,
+    Metric,
+    EventLoop,
+    Schedule,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct TaskStatus {
@@ -237,18 +272,25 @@ pub struct Run {
     pub exit_code: Option<i32>,
     pub signal: Option<i32>,
     pub log: Option<PathBuf>,
- /// Where in the log its output begins.
- pub log_offset: Option<u64>,
- pub host: Option<String>,
- #[serde(default)] pub attempts: u32,
- /// Started by `run-task`.
- #[serde(default)] pub manual: bool, }
+    /// Where in the log its output begins.
+    pub log_offset: Option<u64>,
+    pub host: Option<String>,
+    #[serde(default)]
+    pub attempts: u32,
+    /// Started by `run-task`.
+    #[serde(default)]
+    pub manual: bool,
+}
 
 impl Run {
-    pub fn is_running(&self) -> bool { self.outcome == Outcome::Running }
+    pub fn is_running(&self) -> bool {
+        self.outcome == Outcome::Running
+    }
 
     /// Its slot; but a manual run may be for any.
-    pub fn place_in_time(&self) -> Time { self.started_at.filter(|_| self.manual).unwrap_or(self.slot) }
+    pub fn place_in_time(&self) -> Time {
+        self.started_at.filter(|_| self.manual).unwrap_or(self.slot)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -257,9 +299,10 @@ pub enum Outcome {
     Running,
     Succeeded,
     Failed,
-    Skipped, Missed,
- /// Its host died while it ran.
- Lost,
+    Skipped,
+    Missed,
+    /// Its host died while it ran.
+    Lost,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -314,7 +357,10 @@ pub enum Step {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct AppStop { pub name: String, #[serde(default)] pub id: String,
+pub struct AppStop {
+    pub name: String,
+    #[serde(default)]
+    pub id: String,
     pub workers: usize,
     /// `None` while it is stopping.
     pub stop_seconds: Option<f64>,
@@ -368,7 +414,12 @@ pub enum EventKind {
     Scale,
     Task,
     Drain,
-    Notice, Hook, Health, Deploy, Rollout, }
+    Notice,
+    Hook,
+    Health,
+    Deploy,
+    Rollout,
+}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Sample {
@@ -382,11 +433,28 @@ pub struct Diagnosis {
     /// False when something would fail.
     pub ok: bool,
     pub findings: Vec<Finding>,
- /// Each signal, read once.
- #[serde(default, skip_serializing_if = "Vec::is_empty")] pub readings: Vec<SignalReading>, }
+    /// Each signal, read once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub readings: Vec<SignalReading>,
+    /// The apps whose workers cannot be watched for hangs. One that asks for that is among the findings instead.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unwatched: Vec<Unwatched>,
+}
 
 #[derive(Debug, Serialize, Deserialize)]
-pub struct SignalReading { pub app: String, pub kind: SignalKind, pub name: String, pub reading: Option<f64> }
+pub struct Unwatched {
+    pub app: String,
+    pub message: String,
+    pub fix: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SignalReading {
+    pub app: String,
+    pub kind: SignalKind,
+    pub name: String,
+    pub reading: Option<f64>,
+}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Finding {

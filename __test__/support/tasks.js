@@ -78,9 +78,13 @@ async function startFleet(scope, cloud, size, { inGroup = true, ...options } = {
   return Promise.all(instances.map((instance) => startMember(scope, instance, options)))
 }
 
+/** A stand-in bucket's keys, without the leases and outcomes that lie beside the claims. */
+const claimKeys = (bucket) => [...bucket.keys()].filter((key) => !key.includes('fleet.v1/'))
+
 module.exports = {
   WAIT_AT_GATE,
   appWithTasks,
+  claimKeys,
   comingSlots,
   journal,
   journalTask,

@@ -25,7 +25,7 @@ pub enum Change {
     /// Deletes a worker that may be starting or crashing. A process given is hung, and is killed at once.
     Discard(Option<ProcessId>),
     /// Stops the worker and starts it again. A process given is hung, and is killed at once.
- Restart(Option<ProcessId>),
+    Restart(Option<ProcessId>),
 }
 
 pub struct Changes {
@@ -37,7 +37,12 @@ pub struct Changes {
 
 impl Changes {
     pub fn new(pm2: Rc<Pm2>, listing: Rc<Listing>) -> Rc<Self> {
-        Rc::new(Changes { pm2, listing, under_way: RefCell::default(), ended: Notify::new() })
+        Rc::new(Changes {
+            pm2,
+            listing,
+            under_way: RefCell::default(),
+            ended: Notify::new(),
+        })
     }
 
     /// Whether PM2 made the change; a failure is logged here.
@@ -51,7 +56,11 @@ impl Changes {
         while occupies && !self.under_way.borrow_mut().insert(id) {
             self.ended.notified().await;
         }
-        let known = self.listing.apps().worker(id).map(|(app, _)| (app.id.clone(), app.kill_timeout, app.listen_timeout));
+        let known = self
+            .listing
+            .apps()
+            .worker(id)
+            .map(|(app, _)| (app.id.clone(), app.kill_timeout, app.listen_timeout));
         let (app, to_stop, to_start) = known.unwrap_or_default();
         let call = async {
             match &change {
@@ -96,7 +105,9 @@ impl Changes {
 
     fn conclude(&self, app: &str, result: Result<(), Pm2Error>) -> bool {
         self.listing.want(Moment::now());
-        result.inspect_err(|error| tracing::warn!("app {app:?}: {error}")).is_ok()
+        result
+            .inspect_err(|error| tracing::warn!("app {app:?}: {error}"))
+            .is_ok()
     }
 }
 

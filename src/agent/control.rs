@@ -48,7 +48,10 @@ pub struct Control {
 }
 
 async fn send(writer: &mut WriteHalf<'_>, reply: Reply<impl Serialize>) {
-    writer.write_all(format!("{}\n", json!(reply)).as_bytes()).await.ok();
+    writer
+        .write_all(format!("{}\n", json!(reply)).as_bytes())
+        .await
+        .ok();
 }
 
 impl Control {
@@ -60,12 +63,22 @@ impl Control {
             let listener = UnixListener::bind(&path)?;
             fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map(|()| listener)
         };
-        let explain = |error: io::Error| format!("could not listen on {} ({error}), so only pm2 trigger reaches the module", path.display());
+        let explain = |error: io::Error| {
+            format!(
+                "could not listen on {} ({error}), so only pm2 trigger reaches the module",
+                path.display()
+            )
+        };
         let listener = loop {
             if lock.is_err() {
                 lock = lock_state(&self.home).await;
             }
-            problems.set("lock", lock.as_ref().err().map(|error| format!("could not lock {}: {error}", self.home.state().display())));
+            problems.set(
+                "lock",
+                lock.as_ref().err().map(|error| {
+                    format!("could not lock {}: {error}", self.home.state().display())
+                }),
+            );
             match problems.unless_failed("socket", listen().map_err(explain)) {
                 Some(listener) => break listener,
                 None => sleep(seconds(1)).await,
@@ -85,8 +98,13 @@ impl Control {
         let Ok(Ok(1..)) = timeout(REQUEST_PATIENCE, reader.read_line(&mut line)).await else {
             return;
         };
-        let request = serde_json::from_str::<Request>(&line).map_err(|error| format!("the request is not understood: {error}"));
-        let mut hung_up = std::pin::pin!(async { tokio::io::copy(&mut reader, &mut tokio::io::sink()).await.ok() });
+        let request = serde_json::from_str::<Request>(&line)
+            .map_err(|error| format!("the request is not understood: {error}"));
+        let mut hung_up = std::pin::pin!(async {
+            tokio::io::copy(&mut reader, &mut tokio::io::sink())
+                .await
+                .ok()
+        });
 
         let is_drill = matches!(request, Ok(Request::Drill { .. }));
         let result = match request {
@@ -106,11 +124,17 @@ impl Control {
         send(&mut writer, result.map_or_else(Reply::Error, Reply::Result)).await;
         if is_drilling {
             hung_up.await;
-            self.reporter.instance.tell_machine(|machine, _| machine.end_drill());
+            self.reporter
+                .instance
+                .tell_machine(|machine, _| machine.end_drill());
         }
     }
 
-    async fn roll_out(&self, request: RolloutRequest, writer: &mut WriteHalf<'_>) -> Result<Value, String> {
+    async fn roll_out(
+        &self,
+        request: RolloutRequest,
+        writer: &mut WriteHalf<'_>,
+    ) -> Result<Value, String> {
         let mut news = self.rollouts.begin(request).await?;
         loop {
             match news.recv().await.ok_or("the rollout was dropped")? {
@@ -120,17 +144,30 @@ impl Control {
         }
     }
 
-    pub async fn serve_triggers(self: Rc<Self>, daemon: DaemonChannel, mut actions: mpsc::UnboundedReceiver<String>) {
+    pub async fn serve_triggers(
+        self: Rc<Self>,
+        daemon: DaemonChannel,
+        mut actions: mpsc::UnboundedReceiver<String>,
+    ) {
         for action in ACTIONS {
-            daemon.tell("axm:action", json!({ "action_name": action, "action_type": "custom" }));
+            daemon.tell(
+                "axm:action",
+                json!({ "action_name": action, "action_type": "custom" }),
+            );
         }
         while let Some(action) = actions.recv().await {
             let request = serde_json::from_value(json!({ "command": action }));
             if let Some(request) = request.ok().filter(|_| ACTIONS.contains(&action.as_str())) {
                 let (control, daemon) = (self.clone(), daemon.clone());
                 spawn_local(async move {
-                    let result = control.answer(request).await.unwrap_or_else(|error| json!({ "error": error }));
-                    daemon.tell("axm:reply", json!({ "action_name": action, "return": result }));
+                    let result = control
+                        .answer(request)
+                        .await
+                        .unwrap_or_else(|error| json!({ "error": error }));
+                    daemon.tell(
+                        "axm:reply",
+                        json!({ "action_name": action, "return": result }),
+                    );
                 });
             }
         }
@@ -140,15 +177,25 @@ impl Control {
         let (reporter, instance) = (&self.reporter, &self.reporter.instance);
         match request {
             Request::Status => return Ok(json!(reporter.status().await)),
-            Request::Drain => instance.tell_machine(|machine, _| machine.ask_to_drain(Cause::Command)),
+            Request::Drain => {
+                instance.tell_machine(|machine, _| machine.ask_to_drain(Cause::Command))
+            }
             Request::Resume => instance.tell_machine(|machine, facts| machine.resume(facts)),
             Request::Drill { force } => self.begin_drill(force).await?,
             Request::Leader => {
-                reporter.members.refresh(AGE_FOR_DECIDING, LEADER_PATIENCE).await;
+                reporter
+                    .members
+                    .refresh(AGE_FOR_DECIDING, LEADER_PATIENCE)
+                    .await;
                 return Ok(json!(reporter.leader()));
             }
-            Request::BeginRun(request) => return Ok(json!(self.scheduler.begin_run(request).await?)),
-            Request::EndRun { result_file, ending } => {
+            Request::BeginRun(request) => {
+                return Ok(json!(self.scheduler.begin_run(request).await?));
+            }
+            Request::EndRun {
+                result_file,
+                ending,
+            } => {
                 self.runners.report(result_file, ending);
                 return Ok(Value::Null);
             }
@@ -158,12 +205,20 @@ impl Control {
             Request::History => return Ok(json!(*reporter.journal.history())),
             Request::Tasks => {
                 let status = reporter.status().await;
-                return Ok(json!(TaskReport { leader: status.leader, tasks: status.tasks, runs: reporter.ledger.get().runs.clone() }));
+                return Ok(json!(TaskReport {
+                    leader: status.leader,
+                    tasks: status.tasks,
+                    runs: reporter.ledger.get().runs.clone()
+                }));
             }
             Request::FleetTasks => {
                 let (runs, status) = tokio::join!(self.scheduler.fleet_runs(), reporter.status());
                 let runs = runs?;
-                return Ok(json!(TaskReport { leader: status.leader, tasks: reporter.task_statuses(Some(&runs)), runs }));
+                return Ok(json!(TaskReport {
+                    leader: status.leader,
+                    tasks: reporter.task_statuses(Some(&runs)),
+                    runs
+                }));
             }
             Request::Doctor => return Ok(json!(self.examine().await)),
         }
@@ -172,7 +227,12 @@ impl Control {
     }
 
     async fn examine(&self) -> Diagnosis {
-        let Reporter { listing, settings, scaler, .. } = &*self.reporter;
+        let Reporter {
+            listing,
+            settings,
+            scaler,
+            ..
+        } = &*self.reporter;
         listing.since(Moment::now(), LONG_PATIENCE).await;
         // After a restart of the module, the preloads take a moment to connect again.
         let (began, apps) = (Moment::now(), listing.apps());
@@ -182,7 +242,12 @@ impl Control {
         }
         let statuses = scaler.app_statuses();
         let running = apps.all.iter().map(|managed| {
-            let heard = || managed.app.processes().filter_map(|process| self.preloads.of(process));
+            let heard = || {
+                managed
+                    .app
+                    .processes()
+                    .filter_map(|process| self.preloads.of(process))
+            };
             let status = statuses.iter().find(|status| status.id == managed.app.id);
             let running = Running {
                 is_preloaded: heard().next().is_some(),
@@ -209,7 +274,10 @@ impl Control {
         let instance = &self.reporter.instance;
         instance.first_look().await;
         if instance.phase().is_going() {
-            return Err(format!("no drill now: {}", instance.phase_reason().unwrap_or_default()));
+            return Err(format!(
+                "no drill now: {}",
+                instance.phase_reason().unwrap_or_default()
+            ));
         }
         if !force && (instance.facts().may_be_balanced() || instance.is_ready_polled()) {
             return Err("this host is behind a load balancer, and a drill does not deregister it, so requests would fail; \

@@ -67,8 +67,19 @@ impl Drainer {
                 self.instance.next_change(Duration::MAX).await;
                 continue;
             }
-            let is_restoring = !is_going && self.listing.apps().all.iter().any(|managed| self.record.get().owed.contains_key(&managed.app.id));
-            self.listing.renew(if step == Some(Step::StopApps) || is_restoring { millis(300) } else { seconds(1) });
+            let is_restoring = !is_going
+                && self
+                    .listing
+                    .apps()
+                    .all
+                    .iter()
+                    .any(|managed| self.record.get().owed.contains_key(&managed.app.id));
+            self.listing
+                .renew(if step == Some(Step::StopApps) || is_restoring {
+                    millis(300)
+                } else {
+                    seconds(1)
+                });
             lists.mark_unchanged();
             tokio::select! {
                 () = self.instance.next_change(if step.is_some_and(|step| step < Step::Done) { TICK } else { SLOW_TICK }) => {}
@@ -84,14 +95,35 @@ impl Drainer {
 
     /// As of the drain that the instance wants now, which the loop may not have seen yet.
     pub fn report(self: &Rc<Self>) -> Option<DrainReport> {
-        let wanted = self.instance.memory.get().machine.drain().map(|drain| drain.started);
-        let recorded = self.record.get().progress.as_ref().map(|progress| progress.report.started_at);
+        let wanted = self
+            .instance
+            .memory
+            .get()
+            .machine
+            .drain()
+            .map(|drain| drain.started);
+        let recorded = self
+            .record
+            .get()
+            .progress
+            .as_ref()
+            .map(|progress| progress.report.started_at);
         if wanted != recorded {
             self.tick();
         }
         let report = self.record.get().report()?.in_wall_time();
-        let waiting_for = self.inner.waiting.borrow().iter().filter(|_| report.step == Step::FinishWork).cloned().collect();
-        Some(DrainReport { waiting_for, ..report })
+        let waiting_for = self
+            .inner
+            .waiting
+            .borrow()
+            .iter()
+            .filter(|_| report.step == Step::FinishWork)
+            .cloned()
+            .collect();
+        Some(DrainReport {
+            waiting_for,
+            ..report
+        })
     }
 
     pub fn fails_to_restore(&self, app: &str) -> bool {
@@ -101,18 +133,26 @@ impl Drainer {
     fn tick(self: &Rc<Self>) {
         let step_before = self.step();
         let actions = self.step_machine();
-        self.problems.set_all("drain", self.inner.machine.borrow().problems(&self.record.get()));
+        self.problems.set_all(
+            "drain",
+            self.inner.machine.borrow().problems(&self.record.get()),
+        );
         // An app that has only just started must be on the list that decides what to stop, or what is owed.
         if self.step() != step_before {
             self.listing.want(Moment::now());
             self.inner.answered.notify_one();
         }
-        let calls: Vec<Action> = actions.into_iter().filter_map(|action| self.do_at_once(action)).collect();
+        let calls: Vec<Action> = actions
+            .into_iter()
+            .filter_map(|action| self.do_at_once(action))
+            .collect();
         if !calls.is_empty() {
             let drainer = self.clone();
             spawn_local(async move {
                 drainer.record.saved_within(INTENT_PATIENCE).await;
-                calls.into_iter().for_each(|call| _ = spawn_local(drainer.clone().call(call)));
+                calls
+                    .into_iter()
+                    .for_each(|call| _ = spawn_local(drainer.clone().call(call)));
             });
         }
     }
@@ -123,7 +163,11 @@ impl Drainer {
         let processes = ProcessTable::snapshot();
         self.preloads.read();
         let waits = self.record.get().waits_for_traffic();
-        self.inner.waiting.replace(if waits { self.count_waiting(&apps, &processes) } else { Vec::new() });
+        self.inner.waiting.replace(if waits {
+            self.count_waiting(&apps, &processes)
+        } else {
+            Vec::new()
+        });
         let memory = instance.memory.get();
         let seen = Snapshot {
             settings: &instance.settings.host,
@@ -137,21 +181,37 @@ impl Drainer {
             proved_ready: memory.proved_ready,
             apps: &apps,
             processes: &processes,
-            predecessors: &if is_going { self.predecessors(&apps, &processes) } else { Vec::new() },
+            predecessors: &if is_going {
+                self.predecessors(&apps, &processes)
+            } else {
+                Vec::new()
+            },
             waiting: &self.inner.waiting.borrow(),
             tasks: &self.scheduler.at_work(),
             command_ending: self.command_ending(),
             saved_list_at: self.home.saved_apps_time(),
         };
-        self.record.update(|record| self.inner.machine.borrow_mut().step(record, &seen, Moment::now()))
+        self.record.update(|record| {
+            self.inner
+                .machine
+                .borrow_mut()
+                .step(record, &seen, Moment::now())
+        })
     }
 
     /// A preload knows requests from streams and idle connections. Without one, every connection may be a request.
     fn count_waiting(&self, apps: &Apps, processes: &ProcessTable) -> Vec<Waiting> {
         let sockets = std::cell::LazyCell::new(Sockets::snapshot);
-        let drained = apps.all.iter().filter(|managed| managed.settings.lifecycle.drain != DrainMode::Never);
+        let drained = apps
+            .all
+            .iter()
+            .filter(|managed| managed.settings.lifecycle.drain != DrainMode::Never);
         let counted = drained.map(|managed| {
-            let mut waiting = Waiting { app: managed.app.id.clone(), requests: 0, connections: 0 };
+            let mut waiting = Waiting {
+                app: managed.app.id.clone(),
+                requests: 0,
+                connections: 0,
+            };
             for process in managed.app.processes() {
                 let mut unheard = processes.trees([process]);
                 if let Some(heard) = self.preloads.of(process) {
@@ -165,7 +225,9 @@ impl Drainer {
             }
             waiting
         });
-        counted.filter(|waiting| waiting.requests + waiting.connections > 0).collect()
+        counted
+            .filter(|waiting| waiting.requests + waiting.connections > 0)
+            .collect()
     }
 
     /// PM2 hands a cluster worker its entry in a variable, so a child of the daemon that is not listed says whose it is.
@@ -174,21 +236,41 @@ impl Drainer {
         struct Entry {
             pm_id: u64,
         }
-        let listed: Vec<_> = apps.all.iter().flat_map(|managed| managed.app.processes()).collect();
+        let listed: Vec<_> = apps
+            .all
+            .iter()
+            .flat_map(|managed| managed.app.processes())
+            .collect();
         let children = processes.children_of(self.daemon_pid);
-        let unlisted = children.filter(|child| child.born < apps.asked_at && !listed.contains(&&child.id));
+        let unlisted =
+            children.filter(|child| child.born < apps.asked_at && !listed.contains(&&child.id));
         let predecessors = unlisted.filter_map(|child| {
-            let Entry { pm_id } = serde_json::from_str(&host::variable(child.id.pid, "pm2_env")?).ok()?;
-            let is_stopping = self.preloads.of(&child.id).is_some_and(|heard| heard.beat.stopping);
-            Some(Predecessor { successor: pm_id, process: child.id.clone(), is_stopping })
+            let Entry { pm_id } =
+                serde_json::from_str(&host::variable(child.id.pid, "pm2_env")?).ok()?;
+            let is_stopping = self
+                .preloads
+                .of(&child.id)
+                .is_some_and(|heard| heard.beat.stopping);
+            Some(Predecessor {
+                successor: pm_id,
+                process: child.id.clone(),
+                is_stopping,
+            })
         });
         predecessors.collect()
     }
 
     fn command_ending(&self) -> Option<Ending> {
-        match self.runners.observe(self.record.get().progress.as_ref()?.command.as_ref()?, true) {
+        match self
+            .runners
+            .observe(self.record.get().progress.as_ref()?.command.as_ref()?, true)
+        {
             Observed::Ended(ending) => Some(ending),
-            Observed::Vanished { .. } => Some(Ending::new(None, None, Some("its process ended and left no result".into()))),
+            Observed::Vanished { .. } => Some(Ending::new(
+                None,
+                None,
+                Some("its process ended and left no result".into()),
+            )),
             Observed::Running | Observed::Orphaned => None,
         }
     }
@@ -201,12 +283,20 @@ impl Drainer {
             Action::Log(line) => info!("{line}"),
             Action::Warn(line) => warn!("{line}"),
             Action::Announce(report) => self.announce(report),
-            Action::Restored(app) => self.journal.record(EventKind::Drain, format!("started {app:?} again"), json!({ "app": app })),
-            Action::Finished(began) => self.instance.tell_machine(|machine, _| machine.drain_finished(began)),
+            Action::Restored(app) => self.journal.record(
+                EventKind::Drain,
+                format!("started {app:?} again"),
+                json!({ "app": app }),
+            ),
+            Action::Finished(began) => self
+                .instance
+                .tell_machine(|machine, _| machine.drain_finished(began)),
             Action::Overrule => {
                 let text = "the apps of the last drain are running again, so somebody has overruled it; it is over";
-                self.journal.record(EventKind::Drain, text.into(), json!({ "overruled": true }));
-                self.instance.tell_machine(|machine, facts| machine.resume(facts));
+                self.journal
+                    .record(EventKind::Drain, text.into(), json!({ "overruled": true }));
+                self.instance
+                    .tell_machine(|machine, facts| machine.resume(facts));
             }
             call => return Some(call),
         }
@@ -217,22 +307,35 @@ impl Drainer {
         match action {
             Action::Stop(id) => {
                 let taken = || self.answer(Answer::StopTaken(id));
-                self.answer(Answer::Changed(id, self.changes.make_and_tell(Change::Stop, id, taken).await));
+                self.answer(Answer::Changed(
+                    id,
+                    self.changes.make_and_tell(Change::Stop, id, taken).await,
+                ));
             }
-            Action::Start(id) => self.answer(Answer::Changed(id, self.changes.make(Change::Start, id).await)),
+            Action::Start(id) => self.answer(Answer::Changed(
+                id,
+                self.changes.make(Change::Start, id).await,
+            )),
             Action::StopPredecessor(id) => _ = self.changes.make(Change::StopPredecessor, id).await,
             Action::ReadBalancing => {
-                if let (Some(cloud), Some(group)) = (&self.instance.cloud.group, self.instance.group())
+                if let (Some(cloud), Some(group)) =
+                    (&self.instance.cloud.group, self.instance.group())
                     && let Ok(balancing) = cloud.balancing(&group).await
                 {
-                    self.instance.note(|facts| facts.balancing = Some(balancing));
+                    self.instance
+                        .note(|facts| facts.balancing = Some(balancing));
                 }
                 self.answer(Answer::BalancingRead);
             }
-            Action::Deregister(group) => self.answer(Answer::Deregistered(group.clone(), self.set_registered(&group, false).await)),
+            Action::Deregister(group) => self.answer(Answer::Deregistered(
+                group.clone(),
+                self.set_registered(&group, false).await,
+            )),
             Action::Register(group) => {
                 let result = self.set_registered(&group, true).await;
-                result.iter().for_each(|()| info!("registered with {group} again"));
+                result
+                    .iter()
+                    .for_each(|()| info!("registered with {group} again"));
                 self.answer(Answer::Registered(group, result));
             }
             Action::RunCommand(command, timeout) => self.run_command(command, timeout).await,
@@ -242,7 +345,12 @@ impl Drainer {
     }
 
     fn answer(&self, answer: Answer) {
-        self.record.update(|record| self.inner.machine.borrow_mut().answered(record, answer, Moment::now()));
+        self.record.update(|record| {
+            self.inner
+                .machine
+                .borrow_mut()
+                .answered(record, answer, Moment::now())
+        });
         self.inner.answered.notify_one();
     }
 
@@ -251,7 +359,10 @@ impl Drainer {
             return Ok(());
         };
         let result = cloud.set_registered(group, registered).await;
-        result.map_err(|error| Refusal { is_denied: error.fault == Fault::Denied, message: error.message })
+        result.map_err(|error| Refusal {
+            is_denied: error.fault == Fault::Denied,
+            message: error.message,
+        })
     }
 
     async fn run_command(&self, command: Command, timeout: Duration) {
@@ -269,7 +380,10 @@ impl Drainer {
         for (name, value) in [
             ("CAUSE", json_name(report.cause)),
             ("DEADLINE", report.deadline.wall().to_string()),
-            ("INSTANCE_ID", self.instance.instance_id().unwrap_or_default()),
+            (
+                "INSTANCE_ID",
+                self.instance.instance_id().unwrap_or_default(),
+            ),
         ] {
             environment.insert(format!("PM2_LIFECYCLE_{name}"), value);
         }
@@ -277,7 +391,9 @@ impl Drainer {
         rotate_log(&log);
         let job = Job {
             command: command.line(&self.instance.settings.host).to_owned(),
-            directory: std::env::home_dir().filter(|home| home.is_dir()).unwrap_or_else(|| "/".into()),
+            directory: std::env::home_dir()
+                .filter(|home| home.is_dir())
+                .unwrap_or_else(|| "/".into()),
             environment,
             account: None,
             timeout,
@@ -289,11 +405,29 @@ impl Drainer {
     fn announce(&self, report: DrainReport<Moment>) {
         let cause = json_name(report.cause);
         self.journal.count(Counter::Drains, &[&cause]);
-        let apps = report.apps.iter().map(|app| format!("{:?} {}", app.id, app.outcome()));
-        let tasks = report.tasks_cut_short.iter().map(|task| format!("task {task:?} was cut short"));
+        let apps = report
+            .apps
+            .iter()
+            .map(|app| format!("{:?} {}", app.id, app.outcome()));
+        let tasks = report
+            .tasks_cut_short
+            .iter()
+            .map(|task| format!("task {task:?} was cut short"));
         let parts: Vec<String> = apps.chain(tasks).collect();
-        let summary = if parts.is_empty() { "no app was running".into() } else { parts.join(", ") };
-        let text = format!("drained in {} because of {cause}: {summary}", spoken(report.started_at.elapsed()));
-        self.journal.announce(Alert::DrainReport, EventKind::Drain, text, report.in_wall_time());
+        let summary = if parts.is_empty() {
+            "no app was running".into()
+        } else {
+            parts.join(", ")
+        };
+        let text = format!(
+            "drained in {} because of {cause}: {summary}",
+            spoken(report.started_at.elapsed())
+        );
+        self.journal.announce(
+            Alert::DrainReport,
+            EventKind::Drain,
+            text,
+            report.in_wall_time(),
+        );
     }
 }

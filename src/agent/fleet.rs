@@ -41,16 +41,34 @@ pub struct Members {
 
 impl Members {
     pub fn new(instance: Rc<Instance>, journal: Rc<Journal>, fault: Option<String>) -> Rc<Self> {
-        Rc::new(Members { instance, journal, fault, latest: RefCell::default(), last_count: RefCell::default(), reading: Mutex::default() })
+        Rc::new(Members {
+            instance,
+            journal,
+            fault,
+            latest: RefCell::default(),
+            last_count: RefCell::default(),
+            reading: Mutex::default(),
+        })
     }
 
     pub fn standing(&self) -> Standing {
-        standing(&self.view(), &self.journal.host_name(), self.instance.phase())
+        standing(
+            &self.view(),
+            &self.journal.host_name(),
+            self.instance.phase(),
+        )
     }
 
     /// Most of a large fleet is.
     pub fn is_of_last_rank(&self) -> bool {
-        matches!(self.standing(), Standing { is_leader: Some(false), rank: Some(LAST_RANK), .. })
+        matches!(
+            self.standing(),
+            Standing {
+                is_leader: Some(false),
+                rank: Some(LAST_RANK),
+                ..
+            }
+        )
     }
 
     /// How many members were in service when the list could last be read. `None` outside a group.
@@ -63,10 +81,20 @@ impl Members {
         // Those who try last are in no hurry, so they do not all ask in the same instant.
         if has_store && self.is_of_last_rank() {
             let takeover = self.instance.settings.host.takeover_seconds;
-            sleep((due + takeover.mul_f64(fastrand::f64())).since(Time::now()).min(takeover)).await;
+            sleep(
+                (due + takeover.mul_f64(fastrand::f64()))
+                    .since(Time::now())
+                    .min(takeover),
+            )
+            .await;
         }
         let now = Moment::now();
-        self.read(if has_store { now - AGE_FOR_RANKING } else { due.moment().clamp(now - AGE_FOR_DECIDING, now) }).await;
+        self.read(if has_store {
+            now - AGE_FOR_RANKING
+        } else {
+            due.moment().clamp(now - AGE_FOR_DECIDING, now)
+        })
+        .await;
         self.standing()
     }
 
@@ -81,7 +109,9 @@ impl Members {
     }
 
     fn forget_if_moved(&self) {
-        self.latest.borrow_mut().take_if(|listed| listed.own != self.instance.readings().membership);
+        self.latest
+            .borrow_mut()
+            .take_if(|listed| listed.own != self.instance.readings().membership);
     }
 
     async fn read(&self, oldest: Moment) {
@@ -91,28 +121,47 @@ impl Members {
         let wanted_at = Moment::now();
         let _only_reader = self.reading.lock().await;
         self.forget_if_moved();
-        let is_usable = self.latest.borrow().as_ref().is_some_and(|listed| match listed.fleet {
-            Ok(_) => listed.asked_at >= oldest,
-            // Those who queued behind a call that hung do not each try again.
-            Err(_) => listed.answered_at >= oldest.max(wanted_at - LONGEST_AGE_OF_A_FAILURE),
-        });
+        let is_usable = self
+            .latest
+            .borrow()
+            .as_ref()
+            .is_some_and(|listed| match listed.fleet {
+                Ok(_) => listed.asked_at >= oldest,
+                // Those who queued behind a call that hung do not each try again.
+                Err(_) => listed.answered_at >= oldest.max(wanted_at - LONGEST_AGE_OF_A_FAILURE),
+            });
         if !is_usable {
             let (own, asked_at) = (self.instance.readings().membership.clone(), Moment::now());
             let fleet = cloud.fleet(&group).await.map_err(|error| error.message);
             if let Ok(fleet) = &fleet {
                 self.last_count.replace(Some(fleet.serving.len().max(1)));
             }
-            self.latest.replace(Some(Listed { own, asked_at, answered_at: Moment::now(), fleet }));
+            self.latest.replace(Some(Listed {
+                own,
+                asked_at,
+                answered_at: Moment::now(),
+                fleet,
+            }));
         }
     }
 
     fn view(&self) -> View {
         let not_yet = || "the cloud has not answered yet".to_owned();
         self.forget_if_moved();
-        match (&self.fault, &self.instance.cloud.group, self.instance.facts().stage) {
+        match (
+            &self.fault,
+            &self.instance.cloud.group,
+            self.instance.facts().stage,
+        ) {
             (Some(fault), ..) => View::Unreadable(fault.clone()),
             (_, None, _) => View::OffCloud,
-            (_, _, None) => View::Unreadable(self.instance.readings().membership_fault.clone().unwrap_or_else(not_yet)),
+            (_, _, None) => View::Unreadable(
+                self.instance
+                    .readings()
+                    .membership_fault
+                    .clone()
+                    .unwrap_or_else(not_yet),
+            ),
             (_, _, Some(reading)) if reading.value == Stage::Outside => {
                 let memory = self.instance.memory.get();
                 View::Outside {
@@ -121,7 +170,10 @@ impl Members {
                 }
             }
             _ => match &*self.latest.borrow() {
-                Some(listed) => listed.fleet.clone().map_or_else(View::Unreadable, View::Member),
+                Some(listed) => listed
+                    .fleet
+                    .clone()
+                    .map_or_else(View::Unreadable, View::Member),
                 None => View::Unreadable(not_yet()),
             },
         }

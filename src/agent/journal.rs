@@ -43,7 +43,12 @@ pub struct Journal {
 
 impl Journal {
     pub fn new(history: Stored<History>, webhook: Option<Webhook>) -> Self {
-        Journal { history, webhook, counters: RefCell::default(), instance_id: RefCell::default() }
+        Journal {
+            history,
+            webhook,
+            counters: RefCell::default(),
+            instance_id: RefCell::default(),
+        }
     }
 
     pub fn sign_as(&self, instance_id: &str) {
@@ -52,7 +57,12 @@ impl Journal {
 
     /// The instance id; off the cloud, the name of the machine.
     pub fn host_name(&self) -> String {
-        let machine = || nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        let machine = || {
+            nix::unistd::gethostname()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .into_owned()
+        };
         self.instance_id.borrow().clone().unwrap_or_else(machine)
     }
 
@@ -83,7 +93,12 @@ impl Journal {
     fn add_event(&self, kind: EventKind, text: String, details: impl Serialize) {
         let details = to_raw_value(&details).unwrap_or_default();
         self.history.update(|History { events, .. }| {
-            events.push(Event { at: Time::now(), kind, text, details });
+            events.push(Event {
+                at: Time::now(),
+                kind,
+                text,
+                details,
+            });
             if events.iter().filter(|event| event.kind == kind).count() > MOST_EVENTS {
                 let oldest = events.iter().position(|event| event.kind == kind);
                 oldest.map(|index| events.remove(index));
@@ -93,14 +108,27 @@ impl Journal {
 
     /// Takes each app's id, workers and CPU when a new period has begun.
     pub fn sample<'a>(&self, apps: impl ExactSizeIterator<Item = (&'a str, usize, Option<f64>)>) {
-        let (now, period) = (Time::now(), |time: Time| time.0 / SAMPLE_PERIOD.as_millis() as i64);
+        let (now, period) = (Time::now(), |time: Time| {
+            time.0 / SAMPLE_PERIOD.as_millis() as i64
+        });
         let samples = &mut self.history.get_mut().samples;
-        let newest = samples.values().filter_map(|samples| samples.back()).map(|sample| sample.at).max();
+        let newest = samples
+            .values()
+            .filter_map(|samples| samples.back())
+            .map(|sample| sample.at)
+            .max();
         if newest.map(period) == Some(period(now)) || apps.len() == 0 {
             return;
         }
         for (app, workers, cpu) in apps {
-            samples.entry(app.to_owned()).or_default().push_back(Sample { at: now, workers, cpu });
+            samples
+                .entry(app.to_owned())
+                .or_default()
+                .push_back(Sample {
+                    at: now,
+                    workers,
+                    cpu,
+                });
         }
         samples.retain(|_, samples| {
             samples.retain(|sample| sample.at <= now && now.since(sample.at) < SAMPLES_KEPT_FOR);
@@ -121,6 +149,10 @@ impl Journal {
     }
 
     pub fn series(&self, counter: Counter) -> Series {
-        self.counters.borrow().get(&counter).cloned().unwrap_or_default()
+        self.counters
+            .borrow()
+            .get(&counter)
+            .cloned()
+            .unwrap_or_default()
     }
 }

@@ -96,7 +96,9 @@ impl Listing {
         while self.apps().asked_at < self.wanted_since.get() {
             let asked_at = Moment::now();
             match self.problems.unless_failed("pm2", self.pm2.list().await) {
-                Some(listed) => self.take(Apps::new(listed, &self.settings, &self.apps(), asked_at)),
+                Some(listed) => {
+                    self.take(Apps::new(listed, &self.settings, &self.apps(), asked_at))
+                }
                 None => sleep(SHORT_PATIENCE).await,
             }
         }
@@ -112,8 +114,18 @@ impl Listing {
         }
         let mut faults = Vec::new();
         for Managed { app, settings } in &apps.all {
-            faults.extend(settings.mistakes.iter().map(|mistake| mistake.message.clone()));
-            faults.extend(settings.tasks.iter().filter_map(|task| apps.task_clash(app, task)));
+            faults.extend(
+                settings
+                    .mistakes
+                    .iter()
+                    .map(|mistake| mistake.message.clone()),
+            );
+            faults.extend(
+                settings
+                    .tasks
+                    .iter()
+                    .filter_map(|task| apps.task_clash(app, task)),
+            );
         }
         self.problems.set_all("apps", faults);
         self.settings_changed.send_replace(());

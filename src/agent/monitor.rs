@@ -57,7 +57,8 @@ impl Poll {
     /// Whether to ask now.
     fn begin(&mut self, unhealthy_after: Duration) -> bool {
         let period = (unhealthy_after / 5).clamp(seconds(1), seconds(5)) - millis(200);
-        !std::mem::replace(&mut self.has_begun, true) || self.asked_at.take_if(|at| at.elapsed() >= period).is_some()
+        !std::mem::replace(&mut self.has_begun, true)
+            || self.asked_at.take_if(|at| at.elapsed() >= period).is_some()
     }
 
     fn end(&mut self, asked_at: Moment, answer: Option<Result<(), String>>) {
@@ -102,42 +103,85 @@ impl Monitor {
 
     pub fn condition(&self, app: &str) -> (Condition, Option<String>) {
         let health = self.health.get();
-        health.watches.get(app).map(|watch| (watch.condition, watch.reason.clone())).unwrap_or_default()
+        health
+            .watches
+            .get(app)
+            .map(|watch| (watch.condition, watch.reason.clone()))
+            .unwrap_or_default()
     }
 
     pub fn is_wholly_hung(&self, app: &str) -> bool {
-        self.health.get().watches.get(app).is_some_and(|watch| watch.is_wholly_hung)
+        self.health
+            .get()
+            .watches
+            .get(app)
+            .is_some_and(|watch| watch.is_wholly_hung)
     }
 
     /// Also for a worker that only an earlier module has heard.
     pub fn heard(&self, process: &ProcessId) -> Option<Heard> {
-        let silence = || Heard { beat: Beat::default(), silent_for: self.preloads.attentive_for().saturating_sub(RECONNECTION) };
-        self.preloads.of(process).or_else(|| (self.preloads.is_reachable() && self.health.get().preloaded.contains(process) && process.is_alive()).then(silence))
+        let silence = || Heard {
+            beat: Beat::default(),
+            silent_for: self.preloads.attentive_for().saturating_sub(RECONNECTION),
+        };
+        self.preloads.of(process).or_else(|| {
+            (self.preloads.is_reachable()
+                && self.health.get().preloaded.contains(process)
+                && process.is_alive())
+            .then(silence)
+        })
     }
 
     fn forget_what_has_gone(&self, apps: &Apps) {
         let processes = || apps.all.iter().flat_map(|managed| managed.app.processes());
-        let is_preloaded = |process: &&ProcessId| self.preloads.of(process).is_some() || self.health.get().preloaded.contains(process);
+        let is_preloaded = |process: &&ProcessId| {
+            self.preloads.of(process).is_some() || self.health.get().preloaded.contains(process)
+        };
         let preloaded: Vec<ProcessId> = processes().filter(is_preloaded).cloned().collect();
-        self.inner.liveness.borrow_mut().retain(|process, _| preloaded.contains(process));
-        self.inner.readiness.borrow_mut().retain(|app, _| apps.get(app).is_some());
+        self.inner
+            .liveness
+            .borrow_mut()
+            .retain(|process, _| preloaded.contains(process));
+        self.inner
+            .readiness
+            .borrow_mut()
+            .retain(|app, _| apps.get(app).is_some());
         if preloaded != self.health.get().preloaded {
             self.health.update(|health| health.preloaded = preloaded);
         }
-        let (mut absent_since, watches) = (self.inner.absent_since.borrow_mut(), &mut self.health.get_mut().watches);
+        let (mut absent_since, watches) = (
+            self.inner.absent_since.borrow_mut(),
+            &mut self.health.get_mut().watches,
+        );
         absent_since.retain(|app, _| apps.get(app).is_none() && watches.contains_key(app));
-        watches.retain(|app, _| apps.get(app).is_some() || absent_since.entry(app.clone()).or_insert_with(Moment::now).elapsed() < LONGEST_ABSENCE);
+        watches.retain(|app, _| {
+            apps.get(app).is_some()
+                || absent_since
+                    .entry(app.clone())
+                    .or_insert_with(Moment::now)
+                    .elapsed()
+                    < LONGEST_ABSENCE
+        });
     }
 
     fn watch(self: &Rc<Self>, managed: &Managed) {
         let app = &managed.app;
         let is_going = self.instance.phase().is_going();
         let is_probed = managed.settings.health.on_unhealthy != OnUnhealthy::Off && !is_going;
-        let vitals = app.workers.iter().filter_map(|worker| Some((worker.id, self.vitals(managed, worker, is_probed)?)));
+        let vitals = app
+            .workers
+            .iter()
+            .filter_map(|worker| Some((worker.id, self.vitals(managed, worker, is_probed)?)));
         let holds = [
             ("the host is leaving", is_going),
-            ("its workers are being replaced", self.rollouts.concerns(&app.id)),
-            ("the code on disk was refused (bad_release)", self.rollouts.has_bad_release(&app.id)),
+            (
+                "its workers are being replaced",
+                self.rollouts.concerns(&app.id),
+            ),
+            (
+                "the code on disk was refused (bad_release)",
+                self.rollouts.has_bad_release(&app.id),
+            ),
         ];
         // A worker on trial is the rollout's to judge.
         let without_trial = self.rollouts.without_candidate(app);
@@ -147,30 +191,60 @@ impl Monitor {
             vitals: &vitals.collect(),
             readiness: is_probed.then(|| self.readiness(managed)).flatten(),
             fails_to_return: self.drainer.fails_to_restore(&app.id),
-            hold: holds.into_iter().find_map(|(hold, applies)| applies.then_some(hold)),
+            hold: holds
+                .into_iter()
+                .find_map(|(hold, applies)| applies.then_some(hold)),
             was_paused: self.preloads.attentive_for().is_zero(),
         };
-        let actions = self.health.get_mut().watches.entry(app.id.clone()).or_default().step(&seen, Moment::now());
+        let actions = self
+            .health
+            .get_mut()
+            .watches
+            .entry(app.id.clone())
+            .or_default()
+            .step(&seen, Moment::now());
         for action in actions {
             self.health.save();
             self.perform(managed, action);
         }
     }
 
-    fn vitals(self: &Rc<Self>, managed: &Managed, worker: &Worker, is_probed: bool) -> Option<Vitals> {
+    fn vitals(
+        self: &Rc<Self>,
+        managed: &Managed,
+        worker: &Worker,
+        is_probed: bool,
+    ) -> Option<Vitals> {
         let process = worker.process.as_ref()?;
         let heard = self.heard(process).filter(|heard| !heard.beat.held)?;
-        let path = managed.settings.lifecycle.live_path.clone().filter(|_| is_probed);
-        let (timeout, mut polls) = (managed.settings.health.unhealthy_seconds, self.inner.liveness.borrow_mut());
+        let path = managed
+            .settings
+            .lifecycle
+            .live_path
+            .clone()
+            .filter(|_| is_probed);
+        let (timeout, mut polls) = (
+            managed.settings.health.unhealthy_seconds,
+            self.inner.liveness.borrow_mut(),
+        );
         let liveness = path.and_then(|path| {
             let poll = polls.entry(process.clone()).or_default();
             if poll.begin(timeout) {
                 // A busy worker is slow to answer, and slow is not dead.
-                let probe = Probe { path, like: managed.settings.lifecycle.ready_url.clone(), timeout };
+                let probe = Probe {
+                    path,
+                    like: managed.settings.lifecycle.ready_url.clone(),
+                    timeout,
+                };
                 let (monitor, process, asked_at) = (self.clone(), process.clone(), Moment::now());
                 spawn_local(async move {
                     let answer = monitor.preloads.probe(&process, &probe).await;
-                    monitor.inner.liveness.borrow_mut().get_mut(&process).map(|poll| poll.end(asked_at, answer));
+                    monitor
+                        .inner
+                        .liveness
+                        .borrow_mut()
+                        .get_mut(&process)
+                        .map(|poll| poll.end(asked_at, answer));
                 });
             }
             poll.latest.clone()
@@ -179,39 +253,94 @@ impl Monitor {
         if is_debugged {
             self.preloads.excuse(process);
         }
-        Some(Vitals { silent_for: heard.silent_for, is_stopping: heard.beat.stopping, is_debugged, liveness })
+        Some(Vitals {
+            silent_for: heard.silent_for,
+            is_listening: heard.beat.listening,
+            is_stopping: heard.beat.stopping,
+            is_debugged,
+            liveness,
+        })
     }
 
     /// `None` until the app has been launched.
-    fn readiness(self: &Rc<Self>, Managed { app, settings }: &Managed) -> Option<Result<(), String>> {
-        let url = settings.lifecycle.ready_url.clone().filter(|_| app.has(WorkerState::Online))?;
-        let is_warm = app.active().any(|worker| worker.started_at.elapsed() >= settings.scaling.warmup_seconds);
+    fn readiness(
+        self: &Rc<Self>,
+        Managed { app, settings }: &Managed,
+    ) -> Option<Result<(), String>> {
+        let url = settings
+            .lifecycle
+            .ready_url
+            .clone()
+            .filter(|_| app.has(WorkerState::Online))?;
+        let is_warm = app
+            .active()
+            .any(|worker| worker.started_at.elapsed() >= settings.scaling.warmup_seconds);
         let mut polls = self.inner.readiness.borrow_mut();
         let poll = polls.entry(app.id.clone()).or_default();
         if poll.begin(settings.health.unhealthy_seconds) {
             let (monitor, id, asked_at) = (self.clone(), app.id.clone(), Moment::now());
             spawn_local(async move {
                 let answer = readiness::probe(&url, READINESS_TIMEOUT).await;
-                monitor.inner.readiness.borrow_mut().get_mut(&id).map(|poll| poll.end(asked_at, Some(answer)));
+                monitor
+                    .inner
+                    .readiness
+                    .borrow_mut()
+                    .get_mut(&id)
+                    .map(|poll| poll.end(asked_at, Some(answer)));
             });
         }
-        poll.latest.clone().filter(|_| is_warm && (poll.has_passed || self.instance.memory.get().proved_ready))
+        poll.latest
+            .clone()
+            .filter(|_| is_warm && (poll.has_passed || self.instance.memory.get().proved_ready))
     }
 
     fn perform(self: &Rc<Self>, managed: &Managed, action: Action) {
         let (app, (health, reason)) = (&managed.app.id, self.condition(&managed.app.id));
-        let (why, details) = (reason.clone().unwrap_or_default(), json!({ "app": app, "health": health, "reason": reason }));
+        let (why, details) = (
+            reason.clone().unwrap_or_default(),
+            json!({ "app": app, "health": health, "reason": reason }),
+        );
         let (id, hung) = match action {
-            Action::Alarm => return self.journal.announce(Alert::AppUnhealthy, EventKind::Health, format!("app {app:?} is unhealthy: {why}"), details),
-            Action::Recovered => return self.journal.announce(Alert::AppRecovered, EventKind::Health, format!("app {app:?} has recovered"), details),
-            Action::Deployed => return self.journal.record(EventKind::Deploy, format!("app {app:?} was restarted or reloaded"), json!({ "app": app })),
+            Action::Alarm => {
+                return self.journal.announce(
+                    Alert::AppUnhealthy,
+                    EventKind::Health,
+                    format!("app {app:?} is unhealthy: {why}"),
+                    details,
+                );
+            }
+            Action::Recovered => {
+                return self.journal.announce(
+                    Alert::AppRecovered,
+                    EventKind::Health,
+                    format!("app {app:?} has recovered"),
+                    details,
+                );
+            }
+            Action::Deployed => {
+                return self.journal.record(
+                    EventKind::Deploy,
+                    format!("app {app:?} was restarted or reloaded"),
+                    json!({ "app": app }),
+                );
+            }
             Action::Kill(id, process) => (id, Some(process)),
             Action::Replace(id) => (id, None),
         };
-        let instance = managed.app.worker(id).map(|worker| worker.instance).unwrap_or_default();
+        let instance = managed
+            .app
+            .worker(id)
+            .map(|worker| worker.instance)
+            .unwrap_or_default();
         self.journal.count(Counter::HealthRestarts, &[app]);
-        let details = json!({ "app": app, "instance": instance, "health": health, "reason": reason });
-        self.journal.announce(Alert::WorkerRestarted, EventKind::Health, format!("restarting worker {instance} of {app:?}: {why}"), details);
+        let details =
+            json!({ "app": app, "instance": instance, "health": health, "reason": reason });
+        self.journal.announce(
+            Alert::WorkerRestarted,
+            EventKind::Health,
+            format!("restarting worker {instance} of {app:?}: {why}"),
+            details,
+        );
         // A second copy of a fork-mode worker could not listen on its port.
         if hung.is_none() && managed.app.is_cluster {
             return self.rollouts.replace(managed, instance);
@@ -227,7 +356,9 @@ impl Monitor {
 /// The inspector may have been opened after the last beat, so any port of the process that is not the app's counts.
 fn is_debugged(process: &ProcessId, beat: &Beat) -> bool {
     let sockets = Sockets::snapshot();
-    let mut ports = sockets.listening_ports(std::slice::from_ref(process)).unwrap_or_default();
+    let mut ports = sockets
+        .listening_ports(std::slice::from_ref(process))
+        .unwrap_or_default();
     ports.retain(|port| !beat.ports.contains(port));
     process.details().is_some_and(|details| details.is_traced)
         || ports.into_iter().chain(beat.debug_port).any(|port| sockets.has_client_on(port))

@@ -4,11 +4,11 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
+use std::fs;
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
-use std::fs;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -58,7 +58,11 @@ pub struct Beat {
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Message {
     Beat(Beat),
-    Probed { id: u64, status: Option<u16>, error: Option<String> },
+    Probed {
+        id: u64,
+        status: Option<u16>,
+        error: Option<String>,
+    },
 }
 
 #[derive(Clone)]
@@ -96,7 +100,7 @@ pub struct Preloads {
     /// Since when the workers have been listened to without a gap.
     attentive_since: Cell<Moment>,
     /// How many of the sockets are not yet listened on.
- unbound: Cell<usize>,
+    unbound: Cell<usize>,
     probes_sent: Cell<u64>,
 }
 
@@ -117,7 +121,11 @@ fn listen_at_path(home: &Home) -> io::Result<UnixListener> {
 
 impl Preloads {
     pub async fn serve(self: Rc<Self>, home: Home, daemon_pid: u32, problems: Problems) {
-        let explain = |error| format!("could not listen for preloaded workers ({error}), so their health is not watched");
+        let explain = |error| {
+            format!(
+                "could not listen for preloaded workers ({error}), so their health is not watched"
+            )
+        };
         let bind = async |key, listen: &dyn Fn() -> io::Result<UnixListener>| loop {
             match problems.unless_failed(key, listen().map_err(explain)) {
                 Some(listener) => break self.accept(listener, daemon_pid).await,
@@ -130,22 +138,31 @@ impl Preloads {
             }
         };
         self.unbound.set(1 + usize::from(cfg!(target_os = "linux")));
-        tokio::join!(by_name, async { bind("preloads at path", &|| listen_at_path(&home)).await });
+        tokio::join!(by_name, async {
+            bind("preloads at path", &|| listen_at_path(&home)).await
+        });
     }
 
     async fn accept(&self, listener: UnixListener, daemon_pid: u32) {
         self.unbound.update(|count| count - 1);
- self.attentive_since.set(Moment::now());
+        self.attentive_since.set(Moment::now());
         loop {
-let Ok((stream, _)) = listener.accept().await else {
+            let Ok((stream, _)) = listener.accept().await else {
                 sleep(millis(100)).await;
                 continue;
             };
             // Anybody on the host can connect, but only the daemon's own children are heard, each once.
             let pid = stream.peer_cred().ok().and_then(|peer| peer.pid());
-            let worker = pid.and_then(|pid| host::process(pid as u32)).filter(|peer| peer.parent == daemon_pid);
+            let worker = pid
+                .and_then(|pid| host::process(pid as u32))
+                .filter(|peer| peer.parent == daemon_pid);
             if let Some((worker, stream)) = worker.zip(stream.into_std().ok()) {
-                let link = Link { stream, unread: Vec::new(), latest: None, probes: HashMap::new() };
+                let link = Link {
+                    stream,
+                    unread: Vec::new(),
+                    latest: None,
+                    probes: HashMap::new(),
+                };
                 self.links.borrow_mut().insert(worker.id, link);
             }
         }
@@ -170,9 +187,11 @@ let Ok((stream, _)) = listener.accept().await else {
     }
 
     /// Whether a worker that is not connected could be.
- pub fn is_reachable(&self) -> bool { self.unbound.get() == 0 }
+    pub fn is_reachable(&self) -> bool {
+        self.unbound.get() == 0
+    }
 
- /// `None` for a process that has no preload, or has not been heard yet.
+    /// `None` for a process that has no preload, or has not been heard yet.
     pub fn of(&self, process: &ProcessId) -> Option<Heard> {
         let (beat, heard_at) = self.links.borrow().get(process)?.latest.clone()?;
         let silent_for = self.read_at.get().since(heard_at).min(self.attentive_for());
@@ -181,7 +200,12 @@ let Ok((stream, _)) = listener.accept().await else {
 
     /// Its silence so far has a cause, and counts from now.
     pub fn excuse(&self, process: &ProcessId) {
-        if let Some((_, heard_at)) = self.links.borrow_mut().get_mut(process).and_then(|link| link.latest.as_mut()) {
+        if let Some((_, heard_at)) = self
+            .links
+            .borrow_mut()
+            .get_mut(process)
+            .and_then(|link| link.latest.as_mut())
+        {
             *heard_at = self.read_at.get() - SILENCE;
         }
     }
@@ -196,10 +220,20 @@ let Ok((stream, _)) = listener.accept().await else {
 
     /// `None` when the worker itself gave no answer, which says nothing about the path.
     pub async fn probe(&self, process: &ProcessId, probe: &Probe) -> Option<Result<(), String>> {
-        let (id, (answer, answered)) = (self.probes_sent.replace(self.probes_sent.get() + 1), oneshot::channel());
+        let (id, (answer, answered)) = (
+            self.probes_sent.replace(self.probes_sent.get() + 1),
+            oneshot::channel(),
+        );
         let ports = self.of(process)?.beat.ports;
-        let port = probe.like.as_ref().and_then(Url::port_or_known_default).filter(|port| ports.contains(port));
-        let host = probe.like.as_ref().map(|url| &url[url::Position::BeforeHost..url::Position::AfterPort]);
+        let port = probe
+            .like
+            .as_ref()
+            .and_then(Url::port_or_known_default)
+            .filter(|port| ports.contains(port));
+        let host = probe
+            .like
+            .as_ref()
+            .map(|url| &url[url::Position::BeforeHost..url::Position::AfterPort]);
         if let Some(link) = self.links.borrow_mut().get_mut(process) {
             link.probes.retain(|_, waiting| !waiting.is_closed());
             link.probes.insert(id, answer);
@@ -207,13 +241,18 @@ let Ok((stream, _)) = listener.accept().await else {
         let timeout_ms = probe.timeout.as_millis() as u64;
         let path = &probe.path;
         self.send(process, json!({ "type": "probe", "id": id, "path": path, "port": port, "host": host, "timeout_ms": timeout_ms }));
-        timeout(probe.timeout + LONGEST_GAP, answered).await.ok()?.ok()
+        timeout(probe.timeout + LONGEST_GAP, answered)
+            .await
+            .ok()?
+            .ok()
     }
 
     /// A worker whose socket is full has not read for a long time, and misses nothing by this.
     fn send(&self, process: &ProcessId, message: Value) {
         if let Some(link) = self.links.borrow_mut().get_mut(process) {
-            link.stream.write_all(format!("{message}\n").as_bytes()).ok();
+            link.stream
+                .write_all(format!("{message}\n").as_bytes())
+                .ok();
         }
     }
 }
@@ -226,14 +265,18 @@ impl Link {
             let length = match self.stream.read(&mut buffer) {
                 Ok(0) => return false,
                 Ok(length) => length,
-                Err(error) => return matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted),
+                Err(error) => {
+                    return matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted);
+                }
             };
             let mut text = std::mem::take(&mut self.unread);
             text.extend(&buffer[..length]);
             let mut lines = text.split(|byte| *byte == b'\n');
             self.unread = lines.next_back().unwrap_or_default().to_vec();
             // A line that is not understood may be a later release's.
-            lines.filter_map(|line| serde_json::from_slice(line).ok()).for_each(|message| self.take(message, now));
+            lines
+                .filter_map(|line| serde_json::from_slice(line).ok())
+                .for_each(|message| self.take(message, now));
             if length < buffer.len() || self.unread.len() > LONGEST_LINE {
                 break;
             }

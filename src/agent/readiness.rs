@@ -40,7 +40,13 @@ pub async fn run(instance: Rc<Instance>, listing: Rc<Listing>, drain: View<Recor
         }
         let since = *wanted_since.get_or_insert_with(Moment::now);
         listing.want(since);
-        let apps = listing.recent(if instance.phase() == Phase::Launching { PERIOD } else { AT_REST }).await;
+        let apps = listing
+            .recent(if instance.phase() == Phase::Launching {
+                PERIOD
+            } else {
+                AT_REST
+            })
+            .await;
         // A frozen daemon's last list says nothing of now.
         if apps.asked_at >= since && apps.asked_at.elapsed() < super::listing::LONG_PATIENCE {
             let examine = |managed| examine(managed, &apps, &drain, &streaks);
@@ -50,7 +56,8 @@ pub async fn run(instance: Rc<Instance>, listing: Rc<Listing>, drain: View<Recor
                 _ => None,
             };
             streaks = apps.all.iter().zip(&healths).filter_map(streak).collect();
-            let is_missing = |name: &&String| !apps.all.iter().any(|managed| managed.app.answers_to(name));
+            let is_missing =
+                |name: &&String| !apps.all.iter().any(|managed| managed.app.answers_to(name));
             let missing = instance.settings.host.required_apps.iter().find(is_missing);
             if is_wanted(&instance) {
                 instance.note_readiness(unready_reason(&healths, missing));
@@ -69,7 +76,12 @@ fn pids(managed: &Managed) -> Vec<u32> {
     managed.app.active().filter_map(Worker::pid).collect()
 }
 
-async fn examine(managed: &Managed, apps: &Apps, drain: &View<Record>, streaks: &Streaks) -> AppHealth {
+async fn examine(
+    managed: &Managed,
+    apps: &Apps,
+    drain: &View<Record>,
+    streaks: &Streaks,
+) -> AppHealth {
     let app = &managed.app;
     let health = if drain.get().owed.contains_key(&app.id) {
         Health::Down("is starting again after a drain")
@@ -80,17 +92,33 @@ async fn examine(managed: &Managed, apps: &Apps, drain: &View<Record>, streaks: 
     } else if app.has(WorkerState::Launching) || app.has(WorkerState::Stopping) {
         Health::Down("is starting")
     } else if let Some(url) = &managed.settings.lifecycle.ready_url {
-        let streak = streaks.get(&app.id).filter(|(known, _)| *known == pids(managed));
+        let streak = streaks
+            .get(&app.id)
+            .filter(|(known, _)| *known == pids(managed));
         match probe(url, TIMEOUT).await {
-            Ok(()) => Health::Probed { answers: streak.map_or(0, |(_, answers)| *answers) + 1, failure: String::new() },
-            Err(failure) => Health::Probed { answers: 0, failure },
+            Ok(()) => Health::Probed {
+                answers: streak.map_or(0, |(_, answers)| *answers) + 1,
+                failure: String::new(),
+            },
+            Err(failure) => Health::Probed {
+                answers: 0,
+                failure,
+            },
         }
     } else {
         // The list shows no restart that came after it.
-        let ages = app.active().map(|worker| apps.asked_at.since(worker.started_at));
-        Health::Unprobed { youngest: ages.min().unwrap_or_default(), warmup: managed.settings.scaling.warmup_seconds }
+        let ages = app
+            .active()
+            .map(|worker| apps.asked_at.since(worker.started_at));
+        Health::Unprobed {
+            youngest: ages.min().unwrap_or_default(),
+            warmup: managed.settings.scaling.warmup_seconds,
+        }
     };
-    AppHealth { id: app.id.clone(), health }
+    AppHealth {
+        id: app.id.clone(),
+        health,
+    }
 }
 
 /// Asks a `ready_url` through the app's shared port.
@@ -98,12 +126,23 @@ pub async fn probe(url: &Url, patience: Duration) -> Result<(), String> {
     let ask = async {
         if url.scheme() == "tcp" {
             let address = &url[url::Position::BeforeHost..url::Position::AfterPort];
-            return TcpStream::connect(address).await.map(drop).map_err(|error| error.to_string());
+            return TcpStream::connect(address)
+                .await
+                .map(drop)
+                .map_err(|error| error.to_string());
         }
         // An idle connection of ours would hold up a drain, which waits for the apps' connections to end.
-        let request = http_client(Route::Probe, url)?.get(url.clone()).header(CONNECTION, "close");
+        let request = http_client(Route::Probe, url)?
+            .get(url.clone())
+            .header(CONNECTION, "close");
         let status = request.send().await.map_err(describe_failure)?.status();
-        if status.is_success() || status.is_redirection() { Ok(()) } else { Err(format!("HTTP {status}")) }
+        if status.is_success() || status.is_redirection() {
+            Ok(())
+        } else {
+            Err(format!("HTTP {status}"))
+        }
     };
-    timeout(patience, ask).await.unwrap_or_else(|_| Err("no answer in time".into()))
+    timeout(patience, ask)
+        .await
+        .unwrap_or_else(|_| Err("no answer in time".into()))
 }

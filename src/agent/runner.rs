@@ -49,13 +49,20 @@ pub struct Prepared {
 
 /// The module's environment without what PM2 put there, which would make a `pm2 start` in a command take it for the module.
 pub fn own_environment() -> BTreeMap<String, String> {
-    let variables = std::env::vars_os().filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
+    let variables = std::env::vars_os()
+        .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
     variables.filter(|(name, _)| !is_pm2s_own(name)).collect()
 }
 
 impl Runners {
     pub fn new(command: NodeCommand, home: Home, daemon_pid: u32) -> Rc<Self> {
-        Rc::new(Runners { command, home, daemon_pid, reported: RefCell::default(), ended: Notify::new() })
+        Rc::new(Runners {
+            command,
+            home,
+            daemon_pid,
+            reported: RefCell::default(),
+            ended: Notify::new(),
+        })
     }
 
     pub fn new_result_file(&self) -> PathBuf {
@@ -69,9 +76,21 @@ impl Runners {
         // An upgrade of Node may have removed the binary, which Linux keeps for as long as it runs.
         let node = Some(self.command.node.as_path()).filter(|node| node.exists());
         let mut command = Command::new(node.unwrap_or(Path::new("/proc/self/exe")));
-        command.arg(&self.command.script).arg(COMMAND).arg(&self.home.0).arg(&result_file);
-        command.current_dir("/").env_clear().envs(own_environment()).env_remove("NODE_OPTIONS");
-        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        command
+            .arg(&self.command.script)
+            .arg(COMMAND)
+            .arg(&self.home.0)
+            .arg(&result_file);
+        command
+            .current_dir("/")
+            .env_clear()
+            .envs(own_environment())
+            .env_remove("NODE_OPTIONS");
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::null())
+            .spawn()?;
 
         let (pid, input, output) = (child.id(), child.stdin.take(), child.stdout.take());
         let runners = self.clone();
@@ -81,24 +100,40 @@ impl Runners {
         });
         let gone = || io::Error::other("it ended at once");
         let (input, mut output) = input.zip(output).ok_or_else(gone)?;
-        timeout(START_PATIENCE, output.read_u8()).await?.map_err(|_| gone())?;
+        timeout(START_PATIENCE, output.read_u8())
+            .await?
+            .map_err(|_| gone())?;
         let process = pid.and_then(ProcessId::of).ok_or_else(gone)?;
-        Ok(Prepared { handle: Handle { process, result_file }, input })
+        Ok(Prepared {
+            handle: Handle {
+                process,
+                result_file,
+            },
+            input,
+        })
     }
 
     pub async fn go(&self, mut prepared: Prepared, mut job: Job) {
         if let Some(folder) = self.folder_with_running_node() {
-            let path = job.environment.entry("PATH".into()).or_insert("/usr/bin:/bin".into());
+            let path = job
+                .environment
+                .entry("PATH".into())
+                .or_insert("/usr/bin:/bin".into());
             *path = format!("{path}:{}", folder.display());
         }
         let bytes = serde_json::to_vec(&job).unwrap_or_default();
-        timeout(START_PATIENCE, prepared.input.write_all(&bytes)).await.ok();
+        timeout(START_PATIENCE, prepared.input.write_all(&bytes))
+            .await
+            .ok();
     }
 
     /// Once Node's binary has been removed, a command that says `node` would find none on its app's path.
     fn folder_with_running_node(&self) -> Option<PathBuf> {
         let folder = Some(self.home.state().join("bin")).filter(|_| !self.command.node.exists())?;
-        let (link, target) = (folder.join("node"), PathBuf::from(format!("/proc/{}/exe", self.daemon_pid)));
+        let (link, target) = (
+            folder.join("node"),
+            PathBuf::from(format!("/proc/{}/exe", self.daemon_pid)),
+        );
         if fs::read_link(&link).ok().as_ref() != Some(&target) {
             create_private_directory(&folder).ok()?;
             fs::remove_file(&link).ok();
@@ -122,7 +157,13 @@ impl Runners {
         match handle.written_ending().or_else(reported) {
             Some(ending) => Observed::Ended(ending),
             None if is_alive => Observed::Running,
-            None if is_runner && !ProcessTable::snapshot().session_of(&handle.process).is_empty() => Observed::Orphaned,
+            None if is_runner
+                && !ProcessTable::snapshot()
+                    .session_of(&handle.process)
+                    .is_empty() =>
+            {
+                Observed::Orphaned
+            }
             None => Observed::Vanished { with_host: false },
         }
     }

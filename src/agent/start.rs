@@ -54,8 +54,7 @@ pub fn start(
     let runtime = tokio::runtime::Builder::new_current_thread()
         .enable_all()
         .build()?;
-    let run =
-        move || LocalSet::new().block_on(&runtime, run(home, settings, node, send, actions));
+    let run = move || LocalSet::new().block_on(&runtime, run(home, settings, node, send, actions));
     std::thread::Builder::new()
         .name("agent".into())
         .spawn(run)
@@ -88,7 +87,15 @@ async fn run(
         std::process::exit(1)
     }));
     let (settings, daemon) = (Rc::new(settings), DaemonChannel(Rc::new(send)));
-    spawn_local(start_loops(Given { home, settings, node, daemon, triggers: actions, lock, pm2: pm2.clone() }));
+    spawn_local(start_loops(Given {
+        home,
+        settings,
+        node,
+        daemon,
+        triggers: actions,
+        lock,
+        pm2: pm2.clone(),
+    }));
     pm2.closed().await;
     info!("the PM2 daemon has gone, so the module exits");
     std::process::exit(0);
@@ -119,4 +126,3 @@ pub async fn lock_state(home: &Home) -> io::Result<File> {
         sleep(millis(50)).await;
     }
 }
-

@@ -35,7 +35,10 @@ pub enum Alert {
 impl Alert {
     pub fn is_bad_news(self) -> bool {
         use Alert::*;
-        matches!(self, LaunchAbandoned | TaskFailed | TaskMissed | TaskLost | AppUnhealthy | WorkerRestarted)
+        matches!(
+            self,
+            LaunchAbandoned | TaskFailed | TaskMissed | TaskLost | AppUnhealthy | WorkerRestarted
+        )
     }
 }
 
@@ -52,16 +55,26 @@ impl Webhook {
                     Err(RecvError::Lagged(_)) => continue,
                     Err(RecvError::Closed) => return,
                 };
-                let explain = |cause| format!("could not post to the webhook: {cause}; check webhook_url");
+                let explain =
+                    |cause| format!("could not post to the webhook: {cause}; check webhook_url");
                 problems.set("webhook", failure.map(explain));
             }
         });
         Webhook(sender)
     }
 
-    pub fn post(&self, alert: Alert, line: &str, instance_id: Option<&str>, details: &impl Serialize) {
+    pub fn post(
+        &self,
+        alert: Alert,
+        line: &str,
+        instance_id: Option<&str>,
+        details: &impl Serialize,
+    ) {
         // Chat services read these three as markup, such as a mention of everybody.
-        let text = line.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+        let text = line
+            .replace('&', "&amp;")
+            .replace('<', "&lt;")
+            .replace('>', "&gt;");
         let post = json!({
             "event": alert, "text": text, "at": Time::now(), "instance_id": instance_id, "details": details,
         });
@@ -70,7 +83,14 @@ impl Webhook {
 }
 
 async fn send(url: &Url, post: &Value) -> Result<(), String> {
-    let request = http_client(Route::Proxied, url)?.post(url.clone()).timeout(TIMEOUT).json(post);
+    let request = http_client(Route::Proxied, url)?
+        .post(url.clone())
+        .timeout(TIMEOUT)
+        .json(post);
     let status = request.send().await.map_err(describe_failure)?.status();
-    if status.is_success() { Ok(()) } else { Err(format!("HTTP {status}")) }
+    if status.is_success() {
+        Ok(())
+    } else {
+        Err(format!("HTTP {status}"))
+    }
 }

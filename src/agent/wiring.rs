@@ -18,6 +18,7 @@ use super::listing::{LONG_PATIENCE, Listing};
 use super::monitor::Monitor;
 use super::preloads::Preloads;
 use super::problems::Problems;
+use super::readiness;
 use super::report::{DaemonChannel, Reporter};
 use super::rollouts::Rollouts;
 use super::runner::{NodeCommand, Runners};
@@ -25,7 +26,6 @@ use super::scaler::{Gauges, Scaler};
 use super::storage::Storage;
 use super::tasks::{self, Scheduler};
 use super::webhook::Webhook;
-use super::readiness;
 use crate::cloud::Clouds;
 use crate::drain::Record;
 use crate::home::{Home, MODULE_NAME, VERSION};
@@ -54,12 +54,31 @@ fn nothing<T: Default>(_: T) -> T {
     T::default()
 }
 
-pub async fn start_loops(Given { home, settings, node, daemon, triggers, lock, pm2 }: Given) {
+pub async fn start_loops(
+    Given {
+        home,
+        settings,
+        node,
+        daemon,
+        triggers,
+        lock,
+        pm2,
+    }: Given,
+) {
     let (problems, clouds) = (Problems::default(), Rc::new(Clouds::new(&settings)));
     let (daemon_pid, cpus) = (pm2.daemon_pid, host::cpus(&host::root()));
-    info!("{MODULE_NAME} {VERSION} started; cloud: {}", json_name(clouds.provider));
-    let store = settings.damage.clone().map_or_else(|| stores::open(&settings, &clouds), Err);
-    let mistakes = settings.mistakes.iter().map(|mistake| mistake.message.clone());
+    info!(
+        "{MODULE_NAME} {VERSION} started; cloud: {}",
+        json_name(clouds.provider)
+    );
+    let store = settings
+        .damage
+        .clone()
+        .map_or_else(|| stores::open(&settings, &clouds), Err);
+    let mistakes = settings
+        .mistakes
+        .iter()
+        .map(|mistake| mistake.message.clone());
     problems.set_all("settings", mistakes.chain(store.clone().err()));
 
     let storage = Rc::new(Storage::new(&home, problems.clone()));
@@ -73,7 +92,11 @@ pub async fn start_loops(Given { home, settings, node, daemon, triggers, lock, p
     }
 
     let preloads = Rc::new(Preloads::default());
-    spawn_local(preloads.clone().serve(home.clone(), daemon_pid, problems.clone()));
+    spawn_local(
+        preloads
+            .clone()
+            .serve(home.clone(), daemon_pid, problems.clone()),
+    );
     let listing = Listing::new(pm2.clone(), settings.clone(), problems.clone());
     // Without a first list, a stored drain would find nothing left to stop.
     let began = Moment::now();
@@ -81,7 +104,11 @@ pub async fn start_loops(Given { home, settings, node, daemon, triggers, lock, p
 
     let changes = Changes::new(pm2, listing.clone());
     let runners = Runners::new(node, home.clone(), daemon_pid);
-    let webhook = settings.host.webhook_url.clone().map(|url| Webhook::start(url, problems.clone()));
+    let webhook = settings
+        .host
+        .webhook_url
+        .clone()
+        .map(|url| Webhook::start(url, problems.clone()));
     let journal = Rc::new(Journal::new(storage.open("history", nothing), webhook));
     let instance = Rc::new(Instance {
         settings: settings.clone(),
@@ -159,13 +186,23 @@ pub async fn start_loops(Given { home, settings, node, daemon, triggers, lock, p
         monitor: monitor.clone(),
         rollouts: rollouts.clone(),
         journal: journal.clone(),
-        gauges: Gauges::new(readers, listing.clone(), preloads.clone(), members.clone(), problems.clone()),
+        gauges: Gauges::new(
+            readers,
+            listing.clone(),
+            preloads.clone(),
+            members.clone(),
+            problems.clone(),
+        ),
         sizings: Default::default(),
     });
     let reporter = Rc::new(Reporter {
         settings,
         provider: clouds.provider,
-        guarantee: if matches!(scheduler.store, Ok(None)) { Guarantee::BestEffort } else { Guarantee::AtMostOnce },
+        guarantee: if matches!(scheduler.store, Ok(None)) {
+            Guarantee::BestEffort
+        } else {
+            Guarantee::AtMostOnce
+        },
         drain: record.view(),
         ledger: ledger.view(),
         instance: instance.clone(),

@@ -79,12 +79,16 @@ pub enum Command {
         command: Vec<String>,
     },
     /// Show the scheduled tasks and what became of their recent slots
-    #[command(after_help = "Examples:\n  pm2-lifecycle tasks\n  pm2-lifecycle tasks web --fleet\n  pm2-lifecycle tasks --log web/digest")]
+    #[command(
+        after_help = "Examples:\n  pm2-lifecycle tasks\n  pm2-lifecycle tasks web --fleet\n  pm2-lifecycle tasks --log web/digest"
+    )]
     Tasks(TaskOptions),
 
     /// Run a scheduled task here and now, once
-    #[command(after_help = "Passes on the task's output and exit status, and exits 2 while it is running anywhere.\n\n\
-        Examples:\n  pm2-lifecycle run-task web/digest\n  pm2-lifecycle run-task web/digest --slot 2026-01-31T00:00:00Z")]
+    #[command(
+        after_help = "Passes on the task's output and exit status, and exits 2 while it is running anywhere.\n\n\
+        Examples:\n  pm2-lifecycle run-task web/digest\n  pm2-lifecycle run-task web/digest --slot 2026-01-31T00:00:00Z"
+    )]
     RunTask {
         #[arg(value_name = "APP/TASK")]
         task: String,
@@ -94,8 +98,10 @@ pub enum Command {
     },
 
     /// Replace an app's workers with a new release, but only if it works
-    #[command(after_help = "Exits 0 when rolled out, 1 when the release is refused, and 2 when it could not be tried.\n\n\
-        Examples:\n  pm2-lifecycle rollout web\n  pm2-lifecycle rollout web --cwd /srv/web/releases/42")]
+    #[command(
+        after_help = "Exits 0 when rolled out, 1 when the release is refused, and 2 when it could not be tried.\n\n\
+        Examples:\n  pm2-lifecycle rollout web\n  pm2-lifecycle rollout web --cwd /srv/web/releases/42"
+    )]
     Rollout(RolloutOptions),
     /// Check settings, hooks, permissions and timeouts; exits 1 if something would fail
     #[command(after_help = "Examples:\n  pm2-lifecycle doctor")]
@@ -125,7 +131,6 @@ pub enum Command {
         pm2-lifecycle replay requests.csv --cores 16 --peak-cores 10 --tune"
     )]
     Replay(ReplayOptions),
-    
 }
 
 #[derive(Args)]
@@ -136,8 +141,8 @@ pub struct TaskOptions {
     /// Show every host's runs, from the claim store
     #[arg(long)]
     pub fleet: bool,
-    /// Print the output of the task's last run on this host
-    #[arg(long, requires = "filter", conflicts_with_all = ["fleet", "json"])]
+    /// Print the output of the last run of APP/TASK on this host
+    #[arg(long,  conflicts_with_all = ["fleet", "json"])]
     pub log: bool,
 }
 
@@ -159,7 +164,8 @@ pub struct RolloutOptions {
     pub check_only: bool,
 }
 
-#[derive(Args)] pub struct ReplayOptions {
+#[derive(Args)]
+pub struct ReplayOptions {
     /// One column of rates, a row a second; or time and rate columns. At most 256 MB and 100 days
     pub file: PathBuf,
     /// The CPUs of the modelled host
@@ -204,7 +210,9 @@ fn peak_cores(text: &str) -> Result<f64, &'static str> {
 
 fn share(text: &str) -> Result<f64, &'static str> {
     let percent = text.trim().trim_end_matches('%').trim().parse().ok();
-    percent.filter(|percent| (0.0..=100.0).contains(percent)).ok_or("give a percentage from 0 to 100, such as 0.1")
+    percent
+        .filter(|percent| (0.0..=100.0).contains(percent))
+        .ok_or("give a percentage from 0 to 100, such as 0.1")
 }
 
 fn assignment(text: &str) -> Result<(String, String), &'static str> {

@@ -20,19 +20,34 @@ pub fn call<T: DeserializeOwned>(home: &Home, request: &Request) -> Result<T, St
 }
 
 /// For a request that lasts as long as its connection.
-pub fn open_call<T: DeserializeOwned>(home: &Home, request: &Request) -> Result<(T, UnixStream), String> {
+pub fn open_call<T: DeserializeOwned>(
+    home: &Home,
+    request: &Request,
+) -> Result<(T, UnixStream), String> {
     converse(home, request, |_| {})
 }
 
 /// For a request that tells of its progress.
-pub fn follow<T: DeserializeOwned>(home: &Home, request: &Request, show: impl Fn(String)) -> Result<T, String> {
+pub fn follow<T: DeserializeOwned>(
+    home: &Home,
+    request: &Request,
+    show: impl Fn(String),
+) -> Result<T, String> {
     converse(home, request, show).map(|(result, _)| result)
 }
 
-fn converse<T: DeserializeOwned>(home: &Home, request: &Request, show: impl Fn(String)) -> Result<(T, UnixStream), String> {
+fn converse<T: DeserializeOwned>(
+    home: &Home,
+    request: &Request,
+    show: impl Fn(String),
+) -> Result<(T, UnixStream), String> {
     let interrupted = match request {
-        Request::Rollout(_) => Some("the module restarted, which cancels the rollout; see pm2-lifecycle history"),
-        Request::RunTask(_) => Some("the module restarted, and the run may have begun; see pm2-lifecycle tasks"),
+        Request::Rollout(_) => {
+            Some("the module restarted, which cancels the rollout; see pm2-lifecycle history")
+        }
+        Request::RunTask(_) => {
+            Some("the module restarted, and the run may have begun; see pm2-lifecycle tasks")
+        }
         _ => None,
     };
     let (mut waiting_since, mut dropped_calls) = (Instant::now(), 0);
@@ -50,7 +65,9 @@ fn converse<T: DeserializeOwned>(home: &Home, request: &Request, show: impl Fn(S
             ErrorKind::NotFound | ErrorKind::ConnectionRefused
         ) && home.state().exists();
         // These two must not be sent twice.
- if let Some(message) = interrupted.filter(|_| is_dropped) { return Err(message.into()); } else if is_dropped && dropped_calls < MOST_DROPPED_CALLS {
+        if let Some(message) = interrupted.filter(|_| is_dropped) {
+            return Err(message.into());
+        } else if is_dropped && dropped_calls < MOST_DROPPED_CALLS {
             (waiting_since, dropped_calls) = (Instant::now(), dropped_calls + 1);
         } else if !may_be_restarting || waiting_since.elapsed() > RESTART_WAIT {
             let advice = "Is the module running, as this user and in this PM2 home? See --pm2-home";
@@ -66,9 +83,14 @@ fn converse<T: DeserializeOwned>(home: &Home, request: &Request, show: impl Fn(S
             Ok(Reply::Result(result)) => return Ok((result, replies.into_inner())),
             Ok(Reply::Error(cause)) => return Err(cause),
             Ok(Reply::Progress(news)) => show(news),
-            Err(error) => return Err(format!("the module's answer is not understood ({error}); install the same version of the command")),
+            Err(error) => {
+                return Err(format!(
+                    "the module's answer is not understood ({error}); install the same version of the command"
+                ));
+            }
         }
-        line = next_line(&mut replies).map_err(|error| interrupted.map_or(error.to_string(), str::to_owned))?;
+        line = next_line(&mut replies)
+            .map_err(|error| interrupted.map_or(error.to_string(), str::to_owned))?;
     }
 }
 
@@ -85,5 +107,9 @@ fn exchange(home: &Home, request: &Request) -> io::Result<(String, BufReader<Uni
 fn next_line(replies: &mut BufReader<UnixStream>) -> io::Result<String> {
     let mut line = String::new();
     replies.read_line(&mut line)?;
-    if line.ends_with('\n') { Ok(line) } else { Err(ErrorKind::UnexpectedEof.into()) }
+    if line.ends_with('\n') {
+        Ok(line)
+    } else {
+        Err(ErrorKind::UnexpectedEof.into())
+    }
 }

@@ -10,15 +10,16 @@ use super::output::remark;
 use super::{Context, Exit, NO, YES, views};
 use crate::health::Condition;
 use crate::lifecycle::Phase;
-use crate::text::printable;
 use crate::protocol::{AppStatus, DrainReport, Request, Status, Step};
+use crate::text::printable;
 use crate::time::{millis, seconds};
 
 const POLL: Duration = millis(100);
 const REPEAT_PAUSE: Duration = seconds(2);
 const RETURN_PATIENCE: Duration = seconds(120);
 
-pub fn drain(context: &Context) -> Exit { warn_of_replacement(context)?;
+pub fn drain(context: &Context) -> Exit {
+    warn_of_replacement(context)?;
     let Some(report) = follow(context, call(&context.home, &Request::Drain)?)? else {
         remark("The drain was undone before it finished.");
         return Ok(NO);
@@ -33,7 +34,8 @@ pub fn resume(context: &Context) -> Exit {
     Ok(explain_absence(&status))
 }
 
-pub fn drill(context: &Context, yes: bool, force: bool) -> Exit { warn_of_replacement(context)?;
+pub fn drill(context: &Context, yes: bool, force: bool) -> Exit {
+    warn_of_replacement(context)?;
     if !yes
         && !agrees("A drill stops this host's apps for real, and then starts them again. Go on?")
     {
@@ -60,7 +62,9 @@ pub fn drill(context: &Context, yes: bool, force: bool) -> Exit { warn_of_replac
 fn warn_of_replacement(context: &Context) -> Result<(), String> {
     let Status { cloud, phase, .. } = call(&context.home, &Request::Status)?;
     if cloud.replaces_unhealthy && phase == Phase::InService {
-        remark("This group uses ELB health checks, so it will replace an instance whose apps are stopped. To keep it, put it in standby first.");
+        remark(
+            "This group uses ELB health checks, so it will replace an instance whose apps are stopped. To keep it, put it in standby first.",
+        );
     }
     Ok(())
 }
@@ -80,9 +84,12 @@ fn follow(context: &Context, mut status: Status) -> Result<Option<DrainReport>, 
             Some(report) if report.step == Step::Done => return Ok(Some(report)),
             Some(report) => {
                 let line = views::step(&report);
-                let is_news = shown.as_ref().is_none_or(|(step, text, at): &(Step, String, Instant)| {
-                    *step != report.step || *text != line && at.elapsed() > REPEAT_PAUSE
-                });
+                let is_news =
+                    shown
+                        .as_ref()
+                        .is_none_or(|(step, text, at): &(Step, String, Instant)| {
+                            *step != report.step || *text != line && at.elapsed() > REPEAT_PAUSE
+                        });
                 if seen.replace(report.step) == Some(report.step) && is_news {
                     remark(format!("{line}..."));
                     shown = Some((report.step, line, Instant::now()));
@@ -98,7 +105,13 @@ fn follow(context: &Context, mut status: Status) -> Result<Option<DrainReport>, 
 /// Those that a drain stopped and that PM2 still lists.
 fn awaited_apps(status: &Status) -> impl Iterator<Item = &AppStatus> {
     // An earlier release's module gives no ids.
-    status.apps.iter().filter(|app| status.stopped_apps.contains(if app.id.is_empty() { &app.name } else { &app.id }))
+    status.apps.iter().filter(|app| {
+        status.stopped_apps.contains(if app.id.is_empty() {
+            &app.name
+        } else {
+            &app.id
+        })
+    })
 }
 
 fn await_apps(context: &Context, mut status: Status) -> Result<Status, String> {
@@ -120,7 +133,11 @@ fn explain_absence(status: &Status) -> i32 {
             "The apps stay stopped: {}.",
             status.phase_reason.as_deref().unwrap_or_default()
         ));
-    } else if let names @ [_, ..] = awaited_apps(status).map(|app| printable(&app.id)).collect::<Vec<_>>().as_slice() {
+    } else if let names @ [_, ..] = awaited_apps(status)
+        .map(|app| printable(&app.id))
+        .collect::<Vec<_>>()
+        .as_slice()
+    {
         remark(format!(
             "Not running again yet: {}. See pm2 logs.",
             names.join(", ")

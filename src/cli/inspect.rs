@@ -12,8 +12,8 @@ use crate::pm2::Pm2;
 use crate::protocol::{Diagnosis, Request, Status};
 use crate::settings::{Provider, Settings, Source, StoreAddress};
 use crate::stores;
-use crate::time::Moment;
 use crate::tasks::Scope;
+use crate::time::Moment;
 
 pub fn status(context: &Context) -> Exit {
     context.show(&call(&context.home, &Request::Status)?, views::status);
@@ -37,9 +37,22 @@ pub fn doctor(context: &Context) -> Exit {
 
 async fn examine_from_here(context: &Context, unreachable: Option<String>) -> Diagnosis {
     let (home, settings) = (&context.home, &context.settings());
-    let ((apps, daemon_pid), clouds) = (list_apps(context, settings).await, &Rc::new(Clouds::new(settings)));
+    let ((apps, daemon_pid), clouds) = (
+        list_apps(context, settings).await,
+        &Rc::new(Clouds::new(settings)),
+    );
     let (store, running) = (&stores::open(settings, clouds), Default::default());
-    doctor::examine(&Subject { home, settings, clouds, store, apps: &apps, running, daemon_pid, unreachable }).await
+    doctor::examine(&Subject {
+        home,
+        settings,
+        clouds,
+        store,
+        apps: &apps,
+        running,
+        daemon_pid,
+        unreachable,
+    })
+    .await
 }
 
 /// With the daemon's pid. There are none where PM2 is not running.
@@ -48,7 +61,10 @@ async fn list_apps(context: &Context, settings: &Settings) -> (Apps, Option<u32>
         return Default::default();
     };
     let listed = pm2.list().await.unwrap_or_default();
-    (Apps::new(listed, settings, &Apps::default(), Moment::now()), Some(pm2.daemon_pid))
+    (
+        Apps::new(listed, settings, &Apps::default(), Moment::now()),
+        Some(pm2.daemon_pid),
+    )
 }
 
 pub fn iam_policy(context: &Context) -> Exit {
@@ -60,13 +76,35 @@ pub fn iam_policy(context: &Context) -> Exit {
         return Err(fault.clone());
     }
     let (apps, _) = block_on(list_apps(context, &settings))?;
-    let signals = apps.all.iter().flat_map(|managed| &managed.settings.signals);
-    let queues: Vec<_> = signals.filter_map(|signal| if let Source::Sqs(queue) = &signal.source { Some(queue.clone()) } else { None }).collect();
-    let (own, bucket) = (cloud::provider(&settings), settings.host.claim_store.as_ref().and_then(StoreAddress::bucket));
+    let signals = apps
+        .all
+        .iter()
+        .flat_map(|managed| &managed.settings.signals);
+    let queues: Vec<_> = signals
+        .filter_map(|signal| {
+            if let Source::Sqs(queue) = &signal.source {
+                Some(queue.clone())
+            } else {
+                None
+            }
+        })
+        .collect();
+    let (own, bucket) = (
+        cloud::provider(&settings),
+        settings
+            .host
+            .claim_store
+            .as_ref()
+            .and_then(StoreAddress::bucket),
+    );
     let provider = match (own, bucket) {
         (Provider::None, Some(bucket)) => bucket.provider,
         (Provider::None, None) if !queues.is_empty() => Provider::Aws,
-        (Provider::None, None) => return Err("this host is on no known cloud; add --cloud aws or --cloud alibaba".into()),
+        (Provider::None, None) => {
+            return Err(
+                "this host is on no known cloud; add --cloud aws or --cloud alibaba".into(),
+            );
+        }
         (provider, _) => provider,
     };
     let status = call::<Status>(&context.home, &Request::Status)
@@ -75,12 +113,18 @@ pub fn iam_policy(context: &Context) -> Exit {
     let place = status.map(|Status { cloud, leader, .. }| Place {
         region: cloud.region,
         group: cloud.group,
-        is_beanstalk: leader.scope == Scope::Environment, ..Place::default() });
- let is_only_for_queues = own == Provider::None && bucket.is_none();
+        is_beanstalk: leader.scope == Scope::Environment,
+        ..Place::default()
+    });
+    let is_only_for_queues = own == Provider::None && bucket.is_none();
     print_json(&cloud::policy(
         provider,
         &settings,
-        &Place { queues, is_only_for_queues, ..place.unwrap_or_default() },
+        &Place {
+            queues,
+            is_only_for_queues,
+            ..place.unwrap_or_default()
+        },
     ));
     Ok(YES)
 }

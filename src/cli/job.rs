@@ -19,7 +19,8 @@ pub fn run_if_asked(args: &[String]) -> Option<i32> {
         return None;
     }
     let (home, ending, ended) = (Home(home.into()), runner::serve(), Instant::now());
-    while hand_in(&home, Path::new(result_file), &ending).is_err() && ended.elapsed() < seconds(600) {
+    while hand_in(&home, Path::new(result_file), &ending).is_err() && ended.elapsed() < seconds(600)
+    {
         std::thread::sleep(seconds(1));
     }
     Some(0)
@@ -28,7 +29,10 @@ pub fn run_if_asked(args: &[String]) -> Option<i32> {
 /// A file outlasts a restart of the module, and the socket works on a full disk.
 pub fn hand_in(home: &Home, result_file: &Path, ending: &Ending) -> io::Result<()> {
     ending.write(result_file).or_else(|error| {
-        let request = Request::EndRun { result_file: PathBuf::from(result_file), ending: ending.clone() };
+        let request = Request::EndRun {
+            result_file: PathBuf::from(result_file),
+            ending: ending.clone(),
+        };
         call(home, &request).map_err(|_| error)
     })
 }

@@ -53,7 +53,7 @@ pub fn run_on_leader(
     let (ending, exit) = match run(command, slot) {
         Ok(status) => {
             let exit = exit_status(status.code(), status.signal()).unwrap_or(NO);
-(Ending::new(status.code(), status.signal(), None), exit)
+            (Ending::new(status.code(), status.signal(), None), exit)
         }
         Err(error) => {
             remark(format!(
@@ -79,7 +79,9 @@ pub fn run_on_leader(
     Ok(exit)
 }
 
-pub fn exit_status(code: Option<i32>, signal: Option<i32>) -> Option<i32> { code.or(signal.map(|signal| KILLED_BY_SIGNAL + signal)) }
+pub fn exit_status(code: Option<i32>, signal: Option<i32>) -> Option<i32> {
+    code.or(signal.map(|signal| KILLED_BY_SIGNAL + signal))
+}
 
 fn run(command: &[String], slot: Time) -> io::Result<ExitStatus> {
     let mut child = Command::new(&command[0]);

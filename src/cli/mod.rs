@@ -77,8 +77,10 @@ impl Context {
 }
 
 pub fn run(args: Vec<String>) -> i32 {
-    if let Some(status) = job::run_if_asked(&args) { return status; }
- let line = match Line::try_parse_from(std::iter::once("pm2-lifecycle".to_owned()).chain(args)) {
+    if let Some(status) = job::run_if_asked(&args) {
+        return status;
+    }
+    let line = match Line::try_parse_from(std::iter::once("pm2-lifecycle".to_owned()).chain(args)) {
         Ok(line) => line,
         Err(usage) => {
             usage.print().ok();
@@ -97,8 +99,8 @@ fn dispatch(command: Command, context: Context) -> Exit {
     match command {
         Command::Status => inspect::status(&context),
         Command::Tasks(options) => tasks::tasks(&context, &options),
- Command::RunTask { task, slot } => tasks::run_task(&context, task, slot),
- Command::Rollout(options) => rollout::run(&context, options),
+        Command::RunTask { task, slot } => tasks::run_task(&context, task, slot),
+        Command::Rollout(options) => rollout::run(&context, options),
         Command::History => inspect::history(&context),
         Command::Doctor => inspect::doctor(&context),
         Command::IamPolicy => inspect::iam_policy(&context),
@@ -113,7 +115,7 @@ fn dispatch(command: Command, context: Context) -> Exit {
             command,
         } => leader::run_on_leader(&context, name, slot, &command),
         Command::Replay(options) => replay::run(context, &options),
-        }
+    }
 }
 
 fn block_on<T>(work: impl Future<Output = T>) -> Result<T, String> {

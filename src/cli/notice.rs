@@ -11,7 +11,10 @@ pub fn wait(context: &Context) -> Exit {
     let clouds = Clouds::new(&settings);
     block_on(async {
         let Some(cloud) = &clouds.parts.notices else {
-            let cause = clouds.fault.as_deref().unwrap_or("this host is on no known cloud");
+            let cause = clouds
+                .fault
+                .as_deref()
+                .unwrap_or("this host is on no known cloud");
             remark(format!(
                 "No notice will be seen, since {cause}. Waiting all the same."
             ));

@@ -21,7 +21,8 @@ pub fn run(context: &Context, options: RolloutOptions) -> Exit {
         timeout: options.timeout_seconds,
         check_only: options.check_only,
     });
-    let report: RolloutReport = follow(&context.home, &request, |line| remark(format!("{line}...")))?;
+    let report: RolloutReport =
+        follow(&context.home, &request, |line| remark(format!("{line}...")))?;
     context.show(&report, views::rollout);
     Ok(match report.outcome {
         RolloutOutcome::RolledOut | RolloutOutcome::Checked => YES,

@@ -15,51 +15,92 @@ use crate::tasks::runner::LOG_HEADING;
 use crate::time::{Time, millis};
 
 pub fn tasks(context: &Context, options: &TaskOptions) -> Exit {
-    let request = if options.fleet { Request::FleetTasks } else { Request::Tasks };
+    let request = if options.fleet {
+        Request::FleetTasks
+    } else {
+        Request::Tasks
+    };
     let mut report: TaskReport = call(&context.home, &request)?;
     if let Some(filter) = &options.filter {
         keep_only(&mut report, filter)?;
     }
     if options.log {
-        return print_last_log(&report, options.filter.as_deref().unwrap_or_default());
+        return print_last_log(
+            &report,
+            options
+                .filter
+                .as_deref()
+                .ok_or("give --log a task, as APP/TASK")?,
+        );
     }
     context.show(&report, |report| views::tasks(report, options.fleet));
     Ok(YES)
 }
 
 fn keep_only(report: &mut TaskReport, typed: &str) -> Result<(), String> {
-    let wanted = typed.split('/').map(str::trim).collect::<Vec<_>>().join("/");
+    let wanted = typed
+        .split('/')
+        .map(str::trim)
+        .collect::<Vec<_>>()
+        .join("/");
     let is_meant = |task: &TaskId| {
-        let names = [task.app.clone().unwrap_or_else(|| task.name.clone()), task.label()];
-        names.iter().any(|name| [typed, wanted.trim_end_matches('/')].contains(&name.as_str()))
+        let names = [
+            task.app.clone().unwrap_or_else(|| task.name.clone()),
+            task.label(),
+        ];
+        names
+            .iter()
+            .any(|name| [typed, wanted.trim_end_matches('/')].contains(&name.as_str()))
     };
-    let known: Vec<String> = report.tasks.iter().map(|task| format!("{:?}", TaskId::scheduled(&task.app, &task.name).label())).collect();
-    report.tasks.retain(|task| is_meant(&TaskId::scheduled(&task.app, &task.name)));
+    let known: Vec<String> = report
+        .tasks
+        .iter()
+        .map(|task| format!("{:?}", TaskId::scheduled(&task.app, &task.name).label()))
+        .collect();
+    report
+        .tasks
+        .retain(|task| is_meant(&TaskId::scheduled(&task.app, &task.name)));
     report.runs.retain(|run| is_meant(&TaskId::of(run)));
-    match (report.tasks.is_empty() && report.runs.is_empty(), known.as_slice()) {
+    match (
+        report.tasks.is_empty() && report.runs.is_empty(),
+        known.as_slice(),
+    ) {
         (false, _) => Ok(()),
         (true, []) => Err(format!("there is no task {typed:?}; no app has a task")),
-        (true, _) => Err(format!("no app or task is called {typed:?}; the tasks are {}", known.join(", "))),
+        (true, _) => Err(format!(
+            "no app or task is called {typed:?}; the tasks are {}",
+            known.join(", ")
+        )),
     }
 }
 
 fn print_last_log(report: &TaskReport, typed: &str) -> Exit {
     if report.tasks.len() > 1 {
-        return Err(format!("{typed:?} has several tasks; give --log one, as APP/TASK"));
+        return Err(format!(
+            "{typed:?} has several tasks; give --log one, as APP/TASK"
+        ));
     }
-    let with_output = report.runs.iter().filter(|run| run.log.is_some() && run.started_at.is_some());
+    let with_output = report
+        .runs
+        .iter()
+        .filter(|run| run.log.is_some() && run.started_at.is_some());
     let Some(last) = with_output.max_by_key(|run| run.started_at) else {
-        remark(format!("{typed:?} has not run on this host; tasks --fleet shows where it has."));
+        remark(format!(
+            "{typed:?} has not run on this host; tasks --fleet shows where it has."
+        ));
         return Ok(NO);
     };
-    let mut log = open_output(last).map_err(|error| format!("could not read the log of {typed:?}: {error}"))?;
+    let mut log = open_output(last)
+        .map_err(|error| format!("could not read the log of {typed:?}: {error}"))?;
     io::copy(&mut log, &mut io::stdout()).ok();
     Ok(YES)
 }
 
 /// At the run's first line. Where that begins was not always stored, but each attempt has a heading.
 fn open_output(run: &Run) -> io::Result<BufReader<File>> {
-    let mut log = BufReader::new(File::open(run.log.as_ref().ok_or(io::ErrorKind::NotFound)?)?);
+    let mut log = BufReader::new(File::open(
+        run.log.as_ref().ok_or(io::ErrorKind::NotFound)?,
+    )?);
     log.seek(SeekFrom::Start(run.log_offset.unwrap_or_default()))?;
     let (mut line, mut start) = (Vec::new(), None);
     while log.read_until(b'\n', &mut line)? > 0 && (start.is_none() || run.log_offset.is_none()) {
@@ -80,11 +121,17 @@ pub fn run_task(context: &Context, task: String, slot: Option<Time>) -> Exit {
     let ended = loop {
         let runs: Vec<Run> = call(&context.home, &Request::Runs)?;
         let ours = |run: &Run| task.owns(run) && run.manual && run.started_at == begun.started_at;
-        let run = runs.into_iter().find(ours).ok_or("the module has lost sight of the run; see pm2-lifecycle tasks")?;
+        let run = runs
+            .into_iter()
+            .find(ours)
+            .ok_or("the module has lost sight of the run; see pm2-lifecycle tasks")?;
         output = output.or_else(|| open_output(&run).ok());
         match &mut output {
             Some(output) if context.json => _ = io::copy(output, &mut io::stderr()),
-            Some(output) => _ = io::copy(output, &mut io::stdout()).and_then(|_| io::Write::flush(&mut io::stdout())),
+            Some(output) => {
+                _ = io::copy(output, &mut io::stdout())
+                    .and_then(|_| io::Write::flush(&mut io::stdout()))
+            }
             None => {}
         }
         if !run.is_running() {
@@ -98,6 +145,12 @@ pub fn run_task(context: &Context, task: String, slot: Option<Time>) -> Exit {
     if ended.outcome == Outcome::Succeeded {
         return Ok(YES);
     }
-    remark(format!("pm2-lifecycle: {:?} failed: {}", task.label(), ended.reason.unwrap_or_default()));
-    Ok(exit_status(ended.exit_code, ended.signal).filter(|status| *status != YES).unwrap_or(NO))
+    remark(format!(
+        "pm2-lifecycle: {:?} failed: {}",
+        task.label(),
+        ended.reason.unwrap_or_default()
+    ));
+    Ok(exit_status(ended.exit_code, ended.signal)
+        .filter(|status| *status != YES)
+        .unwrap_or(NO))
 }

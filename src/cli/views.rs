@@ -112,11 +112,29 @@ pub fn status(status: &Status) -> String {
             app.scaled
                 .then(|| format!("{} to {}", app.min_workers, app.max_workers)),
         );
-        let why = match &app.health_reason { Some(fault) if *fault != app.reason => format!("{}: {fault}; {}", json_name(app.health), app.reason), _ => app.reason.clone() };
- [ if app.id.is_empty() { &app.name } else { &app.id }.clone(), app.workers.to_string(),
+        let why = match &app.health_reason {
+            Some(fault) if *fault != app.reason => {
+                format!("{}: {fault}; {}", json_name(app.health), app.reason)
+            }
+            _ => app.reason.clone(),
+        };
+        [
+            if app.id.is_empty() {
+                &app.name
+            } else {
+                &app.id
+            }
+            .clone(),
+            app.workers.to_string(),
             range,
             or_dash(app.cpu.map(|cpu| format!("{cpu:.0}%"))),
-            or_dash(app.event_loop_delay_ms.map(|delay| format!("{delay:.0} ms"))), why, ] };
+            or_dash(
+                app.event_loop_delay_ms
+                    .map(|delay| format!("{delay:.0} ms")),
+            ),
+            why,
+        ]
+    };
     let problems = status
         .problems
         .iter()
@@ -183,10 +201,32 @@ pub fn tasks(report: &TaskReport, is_fleet: bool) -> String {
             .ended_at
             .zip(run.started_at)
             .map(|(end, start)| spoken(end.since(start)));
-        let remarks = [run.manual.then(|| "manual".into()), (run.attempts > 1).then(|| counted(run.attempts as usize, "attempt")), run.reason.clone()];
-        let log = run.log.as_ref().map(|log| log.display().to_string()).unwrap_or_default();
-        let place = run.host.iter().filter(|_| is_fleet).cloned().chain([log]).collect::<Vec<_>>().join(" ");
-        [moment(run.slot), name, json_name(run.outcome), or_dash(took), remarks.into_iter().flatten().collect::<Vec<_>>().join("; "), place]
+        let remarks = [
+            run.manual.then(|| "manual".into()),
+            (run.attempts > 1).then(|| counted(run.attempts as usize, "attempt")),
+            run.reason.clone(),
+        ];
+        let log = run
+            .log
+            .as_ref()
+            .map(|log| log.display().to_string())
+            .unwrap_or_default();
+        let place = run
+            .host
+            .iter()
+            .filter(|_| is_fleet)
+            .cloned()
+            .chain([log])
+            .collect::<Vec<_>>()
+            .join(" ");
+        [
+            moment(run.slot),
+            name,
+            json_name(run.outcome),
+            or_dash(took),
+            remarks.into_iter().flatten().collect::<Vec<_>>().join("; "),
+            place,
+        ]
     };
     let mut parts = vec![leader(&report.leader)];
     parts.push(if report.tasks.is_empty() {
@@ -196,7 +236,14 @@ pub fn tasks(report: &TaskReport, is_fleet: bool) -> String {
     });
     if !runs.is_empty() {
         parts.push(table(
-            ["Slot", "Task", "Outcome", "Took", "Why", if is_fleet { "Host and log" } else { "Log" }],
+            [
+                "Slot",
+                "Task",
+                "Outcome",
+                "Took",
+                "Why",
+                if is_fleet { "Host and log" } else { "Log" },
+            ],
             runs[runs.len().saturating_sub(RUNS_SHOWN)..]
                 .iter()
                 .map(row),
@@ -207,12 +254,27 @@ pub fn tasks(report: &TaskReport, is_fleet: bool) -> String {
 
 pub fn step(report: &DrainReport) -> String {
     let of_app = |waiting: &Waiting| {
-        let counts = [(waiting.requests, "request"), (waiting.connections, "connection")];
-        let parts: Vec<String> = counts.into_iter().filter(|(count, _)| *count > 0).map(|(count, noun)| counted(count, noun)).collect();
+        let counts = [
+            (waiting.requests, "request"),
+            (waiting.connections, "connection"),
+        ];
+        let parts: Vec<String> = counts
+            .into_iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, noun)| counted(count, noun))
+            .collect();
         format!("{} of {:?}", parts.join(" and "), waiting.app)
     };
     if !report.waiting_for.is_empty() {
-        return format!("waiting for {}", report.waiting_for.iter().map(of_app).collect::<Vec<_>>().join(", "));
+        return format!(
+            "waiting for {}",
+            report
+                .waiting_for
+                .iter()
+                .map(of_app)
+                .collect::<Vec<_>>()
+                .join(", ")
+        );
     }
     String::from(match report.step {
         Step::TurnAway => "turning traffic away",
@@ -221,7 +283,8 @@ pub fn step(report: &DrainReport) -> String {
         Step::BeforeCommand => "running before_drain_command",
         Step::StopApps => "stopping the apps",
         Step::AfterCommand => "running after_drain_command",
-        Step::Done => "done", })
+        Step::Done => "done",
+    })
 }
 
 pub fn drain(report: &DrainReport) -> String {
@@ -241,7 +304,8 @@ pub fn drain(report: &DrainReport) -> String {
         let outcome = paint(if app.forced.is_some() { BAD } else { GOOD }, app.outcome());
         lines.push(format!(
             "  {} ({}) {outcome}",
-            excerpt(&app.id, 200), counted(app.workers, "worker")
+            excerpt(&app.id, 200),
+            counted(app.workers, "worker")
         ));
     }
     lines.extend(
@@ -261,10 +325,22 @@ pub fn drain(report: &DrainReport) -> String {
 
 pub fn diagnosis(diagnosis: &Diagnosis) -> String {
     let reading = |signal: &SignalReading| {
-        [signal.app.clone(), format!("{} {}", json_name(signal.kind), signal.name), or_dash(signal.reading.map(|value| value.to_string()))]
+        [
+            signal.app.clone(),
+            format!("{} {}", json_name(signal.kind), signal.name),
+            or_dash(signal.reading.map(|value| value.to_string())),
+        ]
     };
-    let readings = (!diagnosis.readings.is_empty()).then(|| table(["App", "Signal", "Reading"], diagnosis.readings.iter().map(reading)));
-    let all_clear = diagnosis.findings.is_empty().then(|| paint(GOOD, "Nothing found."));
+    let readings = (!diagnosis.readings.is_empty()).then(|| {
+        table(
+            ["App", "Signal", "Reading"],
+            diagnosis.readings.iter().map(reading),
+        )
+    });
+    let all_clear = diagnosis
+        .findings
+        .is_empty()
+        .then(|| paint(GOOD, "Nothing found."));
     let finding = |finding: &Finding| {
         let style = if finding.severity == Severity::Error {
             BAD
@@ -274,10 +350,21 @@ pub fn diagnosis(diagnosis: &Diagnosis) -> String {
         format!(
             "{}: {}\n  fix: {}",
             paint(style, json_name(finding.severity)),
-            printable(&finding.message), printable(&finding.fix)
+            printable(&finding.message),
+            printable(&finding.fix)
         )
     };
-    readings.into_iter().chain(diagnosis.findings.iter().map(finding)).chain(all_clear)
+    readings
+        .into_iter()
+        .chain(diagnosis.findings.iter().map(finding))
+        .chain(all_clear)
+        .chain(diagnosis.unwatched.iter().map(|app| {
+            format!(
+                "note: {}\n  to watch it: {}",
+                printable(&app.message),
+                app.fix
+            )
+        }))
         .collect::<Vec<_>>()
         .join("\n\n")
 }
@@ -316,11 +403,22 @@ pub fn history(history: &History) -> String {
 }
 
 pub fn rollout(report: &RolloutReport) -> String {
-    let is_good = matches!(report.outcome, RolloutOutcome::RolledOut | RolloutOutcome::Checked);
-    let mut lines = vec![field("Rollout", paint(if is_good { GOOD } else { BAD }, printable(&report.summary())))];
+    let is_good = matches!(
+        report.outcome,
+        RolloutOutcome::RolledOut | RolloutOutcome::Checked
+    );
+    let mut lines = vec![paint(
+        if is_good { GOOD } else { BAD },
+        printable(&report.summary()),
+    )];
     if !report.log.is_empty() {
         lines.push("The new worker's last lines:".into());
-        lines.extend(report.log.iter().map(|line| format!("  {}", printable(line))));
+        lines.extend(
+            report
+                .log
+                .iter()
+                .map(|line| format!("  {}", printable(line))),
+        );
     }
     if report.outcome == RolloutOutcome::RolledOut {
         lines.push("Run pm2 save, so that a reboot starts this release.".into());

@@ -3,8 +3,6 @@
 use crate::tasks::StoreError;
 use crate::text::excerpt;
 
-
-
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Denied,
@@ -42,7 +40,10 @@ impl CloudError {
             // The permission that is missing may be another service's, such as KMS or EC2, which only the detail names.
             Fault::Denied => {
                 let reason = [code.clone(), excerpt(detail, 400)].join(": ");
-                format!("{action} was denied ({}); give the instance's role that permission (see pm2-lifecycle iam-policy)", reason.trim_end_matches([':', ' ']))
+                format!(
+                    "{action} was denied ({}); give the instance's role that permission (see pm2-lifecycle iam-policy)",
+                    reason.trim_end_matches([':', ' '])
+                )
             }
             Fault::Throttled => format!("{action} was throttled ({code}); it will be tried again"),
             Fault::Credentials => {
@@ -71,6 +72,9 @@ impl CloudError {
 
 impl From<CloudError> for StoreError {
     fn from(error: CloudError) -> Self {
-        StoreError { is_denied: error.fault == Fault::Denied, message: error.message }
+        StoreError {
+            is_denied: error.fault == Fault::Denied,
+            message: error.message,
+        }
     }
 }

@@ -34,7 +34,11 @@ impl Route {
             Some(Host::Ipv6(address)) => address.is_loopback(),
             name => name == Some(Host::Domain("localhost")),
         };
-        if is_local { Route::Direct } else { Route::Proxied }
+        if is_local {
+            Route::Direct
+        } else {
+            Route::Proxied
+        }
     }
 }
 
@@ -64,10 +68,16 @@ pub fn http_client(route: Route, url: &Url) -> Result<Client, String> {
             Route::Direct => builder.no_proxy(),
             Route::Probe => builder.no_proxy().tls_danger_accept_invalid_certs(true),
         };
-        let builder = if is_plain { builder.tls_certs_only([]) } else { builder };
+        let builder = if is_plain {
+            builder.tls_certs_only([])
+        } else {
+            builder
+        };
         builder.build().map_err(|error| root_cause(&error))
     };
-    CLIENTS[route as usize][usize::from(is_plain)].get_or_init(build).clone()
+    CLIENTS[route as usize][usize::from(is_plain)]
+        .get_or_init(build)
+        .clone()
 }
 
 /// Never shows the address, which may hold a secret.
@@ -94,12 +104,20 @@ where
 
 pub fn is_web_page(content_type: Option<&str>, body: &[u8]) -> bool {
     let start = body.trim_ascii_start();
-    let begins = |tag: &[u8]| start.get(..tag.len()).is_some_and(|head| head.eq_ignore_ascii_case(tag));
+    let begins = |tag: &[u8]| {
+        start
+            .get(..tag.len())
+            .is_some_and(|head| head.eq_ignore_ascii_case(tag))
+    };
     // Servers that imitate an API may call its XML or an empty body HTML.
     let is_called_html = content_type.is_some_and(|kind| kind.starts_with("text/html"));
     begins(b"<!doctype html")
         || begins(b"<html")
-        || is_called_html && !start.is_empty() && !begins(b"<?xml") && !begins(b"{") && !start.ends_with(b"Response>")
+        || is_called_html
+            && !start.is_empty()
+            && !begins(b"<?xml")
+            && !begins(b"{")
+            && !start.ends_with(b"Response>")
 }
 
 /// A reply's status and body, refusing one that is larger than any real answer.
@@ -112,9 +130,14 @@ pub async fn fetch(request: reqwest::RequestBuilder) -> Result<http::Response<St
 }
 
 /// The same, for an API whose success may have no body to check.
-pub async fn fetch_from_api(request: reqwest::RequestBuilder) -> Result<http::Response<String>, String> {
+pub async fn fetch_from_api(
+    request: reqwest::RequestBuilder,
+) -> Result<http::Response<String>, String> {
     let reply = fetch(request).await?;
-    let kind = reply.headers().get(CONTENT_TYPE).and_then(|kind| kind.to_str().ok());
+    let kind = reply
+        .headers()
+        .get(CONTENT_TYPE)
+        .and_then(|kind| kind.to_str().ok());
     if reply.status().is_success() && is_web_page(kind, reply.body().as_bytes()) {
         return Err(NOT_THE_API.into());
     }

@@ -11,7 +11,7 @@ use tokio::sync::OnceCell;
 use url::Url;
 
 use super::http::fetch;
-use super::{CloudError, Fault, Identity, Route, Result, http_client, is_plain_name};
+use super::{CloudError, Fault, Identity, Result, Route, http_client, is_plain_name};
 use crate::text::excerpt;
 use crate::time::{Moment, Time, seconds};
 
@@ -28,7 +28,7 @@ struct Session {
 
 pub struct Metadata {
     pub base: Url,
- /// The name of the token header; the one for its lifetime adds `-ttl-seconds`.
+    /// The name of the token header; the one for its lifetime adds `-ttl-seconds`.
     token_header: &'static str,
     session: Mutex<Option<Session>>,
     identity: OnceCell<Identity>,
@@ -54,7 +54,8 @@ impl Metadata {
             base,
             token_header,
             session: Mutex::new(None),
-            identity: OnceCell::new(), clock_lead: AtomicI64::new(0),
+            identity: OnceCell::new(),
+            clock_lead: AtomicI64::new(0),
         }
     }
 
@@ -163,10 +164,17 @@ impl Metadata {
         // The header has whole seconds, and took a moment to come.
         const PRECISION_MS: i64 = 3000;
         let date = reply.headers().get(::http::header::DATE);
-        let parse = |date: &::http::HeaderValue| jiff::fmt::rfc2822::DateTimeParser::new().parse_timestamp(date).ok();
-        let lead = date.and_then(parse).map(|theirs| Time::from(theirs).0 + 1000 - Time::now().0);
+        let parse = |date: &::http::HeaderValue| {
+            jiff::fmt::rfc2822::DateTimeParser::new()
+                .parse_timestamp(date)
+                .ok()
+        };
+        let lead = date
+            .and_then(parse)
+            .map(|theirs| Time::from(theirs).0 + 1000 - Time::now().0);
         let lead = lead.filter(|lead| lead.abs() > PRECISION_MS);
-        self.clock_lead.store(lead.unwrap_or_default(), Ordering::Relaxed);
+        self.clock_lead
+            .store(lead.unwrap_or_default(), Ordering::Relaxed);
     }
 
     pub fn unexpected(&self, path: &str, body: &str) -> CloudError {
@@ -175,7 +183,8 @@ impl Metadata {
 
     fn body_of(&self, path: &str, reply: ::http::Response<String>) -> Result<Option<String>> {
         self.compare_clocks(&reply);
- match reply.status() { StatusCode::OK if reply.body().starts_with('<') => Err(self.failed(
+        match reply.status() {
+            StatusCode::OK if reply.body().starts_with('<') => Err(self.failed(
                 path,
                 "the answer is HTML, so something else is at that address",
             )),
@@ -259,7 +268,9 @@ impl KeyCache {
             .map(|(keys, _)| keys)
             .filter(|keys| keys.expiration.is_none_or(|end| Time::now() < end));
         let keys = renew.await.or_else(|error| unexpired.ok_or(error))?;
-        let left = keys.expiration.map_or(Duration::MAX, |end| end.since(Time::now()));
+        let left = keys
+            .expiration
+            .map_or(Duration::MAX, |end| end.since(Time::now()));
         *self.0.lock().unwrap() = Some((keys.clone(), now + (left / 2).min(seconds(3600))));
         Ok(keys)
     }

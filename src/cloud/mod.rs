@@ -66,7 +66,7 @@ pub trait Notices {
     /// The most warning that a spot notice gives.
     fn spot_warning(&self) -> Duration;
     async fn interruption(&self) -> Result<Option<Interruption>>;
-    }
+}
 
 /// What only some metadata services announce.
 #[async_trait(?Send)]
@@ -98,7 +98,7 @@ pub trait Members {
 #[async_trait(?Send)]
 pub trait Balancers {
     async fn balancing(&self, group: &str) -> Result<Balancing>;
-    }
+}
 
 /// For a cloud whose `balancing` lists target groups.
 #[async_trait(?Send)]
@@ -143,10 +143,20 @@ pub struct Clouds {
 
 impl Clouds {
     pub fn new(settings: &Settings) -> Self {
-        let fault = ["cloud", "metadata_url"].iter().find_map(|key| Some(settings.bad_value(key)?.message.clone()));
-        let provider = if settings.is_bad("cloud") { Provider::None } else { provider(settings) };
+        let fault = ["cloud", "metadata_url"]
+            .iter()
+            .find_map(|key| Some(settings.bad_value(key)?.message.clone()));
+        let provider = if settings.is_bad("cloud") {
+            Provider::None
+        } else {
+            provider(settings)
+        };
         // Role credentials come from the metadata service, which is asked only on its own cloud.
-        let own = if fault.is_none() { provider } else { Provider::None };
+        let own = if fault.is_none() {
+            provider
+        } else {
+            Provider::None
+        };
         let aws = Rc::new(aws::Aws::new(settings, own == Provider::Aws));
         let alibaba = Rc::new(alibaba::Alibaba::new(settings, own == Provider::Alibaba));
         let parts = match own {
@@ -163,7 +173,13 @@ impl Clouds {
             },
             Provider::None => Parts::default(),
         };
-        Clouds { provider, parts, fault, aws, alibaba }
+        Clouds {
+            provider,
+            parts,
+            fault,
+            aws,
+            alibaba,
+        }
     }
 
     pub fn bucket(&self, bucket: &Bucket) -> Rc<dyn ClaimStore> {
@@ -191,10 +207,10 @@ pub struct Place {
     pub region: Option<String>,
     pub group: Option<String>,
     pub is_beanstalk: bool,
- /// The SQS queues that its apps are scaled on.
- pub queues: Vec<Url>,
- /// On no cloud and with no bucket, it needs nothing else.
- pub is_only_for_queues: bool,
+    /// The SQS queues that its apps are scaled on.
+    pub queues: Vec<Url>,
+    /// On no cloud and with no bucket, it needs nothing else.
+    pub is_only_for_queues: bool,
 }
 
 /// The least policy for these settings. `place` narrows it where the cloud allows.

@@ -21,9 +21,20 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     for managed in &subject.apps.all {
         check_scaling(subject, managed, cpus, findings);
         check_stopping(managed, findings);
-        if let Some((warning, fix)) = subject.apps.shrink_warning(managed, subject.settings, cpus) { findings.warning("will_shrink", warning, fix); }
-        for clash in managed.settings.tasks.iter().filter_map(|task| subject.apps.task_clash(&managed.app, task)) {
-            findings.error("shared_name", clash, "give the apps, or the tasks, different names");
+        if let Some((warning, fix)) = subject.apps.shrink_warning(managed, subject.settings, cpus) {
+            findings.warning("will_shrink", warning, fix);
+        }
+        for clash in managed
+            .settings
+            .tasks
+            .iter()
+            .filter_map(|task| subject.apps.task_clash(&managed.app, task))
+        {
+            findings.error(
+                "shared_name",
+                clash,
+                "give the apps, or the tasks, different names",
+            );
         }
         for mistake in &managed.settings.mistakes {
             let fix = "correct it in the ecosystem file, then: pm2 reload FILE";
@@ -59,12 +70,24 @@ fn check_scaling(subject: &Subject, managed: &Managed, cpus: usize, findings: &m
     let (name, rules) = (&managed.app.id, &managed.settings.scaling);
     match subject.apps.lasting_hold(managed, subject.settings, cpus) {
         Some(Reason::SharedName) => {
-            let message = format!("app {name:?} shares its name and namespace with another, so it is not scaled");
-            findings.warning("shared_name", message, "give each its own: pm2 start SCRIPT --name NAME");
+            let message = format!(
+                "app {name:?} shares its name and namespace with another, so it is not scaled"
+            );
+            findings.warning(
+                "shared_name",
+                message,
+                "give each its own: pm2 start SCRIPT --name NAME",
+            );
         }
         Some(Reason::IncrementVar) => {
-            let message = format!("app {name:?} has increment_var, so its workers differ and it is not scaled");
-            findings.warning("increment_var", message, "if workers may come and go, give it a pm2_autoscale block in its env");
+            let message = format!(
+                "app {name:?} has increment_var, so its workers differ and it is not scaled"
+            );
+            findings.warning(
+                "increment_var",
+                message,
+                "if workers may come and go, give it a pm2_autoscale block in its env",
+            );
         }
         // A consumer has no port to share, so cluster mode would give it nothing.
         Some(Reason::ForkMode) | None if !managed.app.is_cluster && !listens(&managed.app) => {}
@@ -101,7 +124,10 @@ fn check_scaling(subject: &Subject, managed: &Managed, cpus: usize, findings: &m
 
 fn listens(app: &App) -> bool {
     let processes = ProcessTable::snapshot().trees(app.processes());
-    !processes.is_empty() && Sockets::snapshot().listening_ports(&processes).is_none_or(|ports| !ports.is_empty())
+    !processes.is_empty()
+        && Sockets::snapshot()
+            .listening_ports(&processes)
+            .is_none_or(|ports| !ports.is_empty())
 }
 
 fn check_stopping(Managed { app, settings }: &Managed, findings: &mut Findings) {
@@ -155,7 +181,8 @@ fn check_time_to_stop(
             format!(
                 "{} (kill_timeout of {:?}) + ",
                 spoken(app.kill_timeout),
-                app.id)
+                app.id
+            )
         })
         .collect();
 
@@ -170,7 +197,11 @@ fn check_time_to_stop(
             raise.as_str(),
         ),
         (
-            clouds.parts.notices.as_ref().map(|cloud| cloud.spot_warning()),
+            clouds
+                .parts
+                .notices
+                .as_ref()
+                .map(|cloud| cloud.spot_warning()),
             "a spot notice gives",
             "",
         ),

@@ -13,7 +13,9 @@ pub const ATTACH_POLICY: &str =
 /// False when the metadata service cannot be reached.
 pub async fn check(subject: &Subject<'_>, findings: &mut Findings) -> bool {
     let parts = &subject.clouds.parts;
-    if let Some(cloud) = &parts.notices && let Err(error) = tokio::try_join!(cloud.identity(), cloud.interruption()) {
+    if let Some(cloud) = &parts.notices
+        && let Err(error) = tokio::try_join!(cloud.identity(), cloud.interruption())
+    {
         metadata_unreachable(subject.clouds.provider, &error, findings);
         return false;
     }
@@ -79,8 +81,13 @@ async fn check_group(subject: &Subject<'_>, cloud: &dyn Group, findings: &mut Fi
         .for_each(|error| call_failed(error, findings));
 
     if balancing.replaces_unhealthy {
-        let message = format!("the group {group} uses ELB health checks, so a drill or a manual drain gets the instance replaced");
-        let fix = format!("first put it in standby: aws autoscaling enter-standby --auto-scaling-group-name {} --instance-ids ID --should-decrement-desired-capacity", shell_quoted(&group));
+        let message = format!(
+            "the group {group} uses ELB health checks, so a drill or a manual drain gets the instance replaced"
+        );
+        let fix = format!(
+            "first put it in standby: aws autoscaling enter-standby --auto-scaling-group-name {} --instance-ids ID --should-decrement-desired-capacity",
+            shell_quoted(&group)
+        );
         findings.warning("elb_health_check", message, fix);
     }
     let host = &subject.settings.host;
@@ -105,8 +112,10 @@ fn check_hooks(subject: &Subject, group: &str, hooks: &[Hook], findings: &mut Fi
         let setting = rules.hook_setting(transition);
         let choice = choose_hooks(Some(hooks), transition, setting);
         let fix = set_command(transition.setting(), "NAME (or off)");
-        if let Some((warning, fix)) = choice.warning() { findings.warning("hook_guess", warning, fix); }
- match (choice.doubt, transition, setting) {
+        if let Some((warning, fix)) = choice.warning() {
+            findings.warning("hook_guess", warning, fix);
+        }
+        match (choice.doubt, transition, setting) {
             // A launch hook that is somebody else's is common, and costs nothing.
             (Some(doubt), Transition::Launch, HookSetting::Auto) => {
                 findings.warning("ambiguous_hook", doubt, fix)
@@ -141,4 +150,3 @@ fn command_to_add_hook(provider: Provider, group: &str) -> String {
         ),
     }
 }
-

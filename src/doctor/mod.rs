@@ -21,9 +21,11 @@ use crate::stores::Claims;
 pub struct Subject<'a> {
     pub home: &'a Home,
     pub settings: &'a Settings,
-    pub clouds: &'a Rc<Clouds>, pub store: &'a Claims, pub apps: &'a Apps,
- /// By app. Empty unless the module examines itself.
- pub running: HashMap<String, Running>,
+    pub clouds: &'a Rc<Clouds>,
+    pub store: &'a Claims,
+    pub apps: &'a Apps,
+    /// By app. Empty unless the module examines itself.
+    pub running: HashMap<String, Running>,
     /// `None` when PM2 is not running.
     pub daemon_pid: Option<u32>,
     /// Why the module could not be reached.
@@ -31,9 +33,15 @@ pub struct Subject<'a> {
 }
 
 /// What only the module knows of an app.
-pub struct Running { pub is_preloaded: bool, pub starts_children: bool, pub utilizations: Vec<f64>, pub code: Option<Reason> }
+pub struct Running {
+    pub is_preloaded: bool,
+    pub starts_children: bool,
+    pub utilizations: Vec<f64>,
+    pub code: Option<Reason>,
+}
 
-#[derive(Default)] struct Findings(Vec<Finding>);
+#[derive(Default)]
+struct Findings(Vec<Finding>);
 
 impl Findings {
     fn error(&mut self, code: &str, message: impl Into<String>, fix: impl Into<String>) {
@@ -64,15 +72,20 @@ pub async fn examine(subject: &Subject<'_>) -> Diagnosis {
     let mut findings = Findings::default();
     setup::check(subject, &mut findings);
     apps::check(subject, &mut findings);
-    preload::check(subject, &mut findings);
- // Credentials come from the metadata service too, so without it a store would fail for the same reason.
- if cloud::check(subject, &mut findings).await { store::check(subject, &mut findings).await; }
- let readings = signals::check(subject, &mut findings).await;
+    let unwatched = preload::check(subject, &mut findings);
+    // Credentials come from the metadata service too, so without it a store would fail for the same reason.
+    if cloud::check(subject, &mut findings).await {
+        store::check(subject, &mut findings).await;
+    }
+    let readings = signals::check(subject, &mut findings).await;
     let Findings(mut findings) = findings;
     findings.sort_by_key(|finding| finding.severity);
     Diagnosis {
         ok: findings
             .iter()
-            .all(|finding| finding.severity != Severity::Error), findings, readings,
+            .all(|finding| finding.severity != Severity::Error),
+        findings,
+        readings,
+        unwatched,
     }
 }

@@ -7,9 +7,9 @@ use serde_json::Value;
 use super::{Findings, Subject, set_command};
 use crate::home::MODULE_NAME;
 use crate::host;
+use crate::pm2::App;
 use crate::settings::{is_known_key, module_entries};
 use crate::text::{excerpt, shell_quoted};
-use crate::pm2::App;
 
 /// Where `pm2 startup` puts its unit or script.
 const BOOT_FOLDERS: [&str; 4] = [
@@ -108,10 +108,17 @@ fn check_boot(
 ) {
     // Whatever started pm2-runtime starts it again, with its apps.
     let command_line = daemon_pid.map(host::command_line).unwrap_or_default();
-    if ["pm2-runtime", "pm2-docker"].iter().any(|name| command_line.contains(name)) {
+    if ["pm2-runtime", "pm2-docker"]
+        .iter()
+        .any(|name| command_line.contains(name))
+    {
         if !command_line.contains("--no-auto-exit") {
             let message = "pm2-runtime exits once no app is online, so a drain ends the container before it has completed a hook or can be undone";
-            findings.warning("runtime_auto_exit", message, "start it as: pm2-runtime --no-auto-exit FILE");
+            findings.warning(
+                "runtime_auto_exit",
+                message,
+                "start it as: pm2-runtime --no-auto-exit FILE",
+            );
         }
         return;
     }
@@ -136,11 +143,17 @@ fn check_boot(
         .and_then(|bytes| serde_json::from_slice(&bytes).ok())
         .unwrap_or_default();
     let is_saved = |app: &App| {
-        let namespace = |entry: &Value| entry["namespace"].as_str().unwrap_or("default") == app.key.namespace;
-        saved.iter().any(|entry| entry["name"] == app.name() && namespace(entry))
+        let namespace =
+            |entry: &Value| entry["namespace"].as_str().unwrap_or("default") == app.key.namespace;
+        saved
+            .iter()
+            .any(|entry| entry["name"] == app.name() && namespace(entry))
     };
     let apps = apps.all.iter().map(|managed| &managed.app);
-    let unsaved: Vec<String> = apps.filter(|app| !is_saved(app)).map(|app| excerpt(&app.id, 200)).collect();
+    let unsaved: Vec<String> = apps
+        .filter(|app| !is_saved(app))
+        .map(|app| excerpt(&app.id, 200))
+        .collect();
     if !unsaved.is_empty() {
         findings.warning(
             "no_boot_start",

@@ -19,12 +19,32 @@ pub async fn check(subject: &Subject<'_>, findings: &mut Findings) -> Vec<Signal
             reading = reading.map(|sum| tenths(sum / utilizations.len() as f64));
         }
         // Only the module hears the workers, and a stopped app has none.
-        let is_unknowable = *source == Source::EventLoop && running.is_none() || source.is_local() && app.is_stopped();
-        let failure = reading.as_ref().err().filter(|_| !is_unknowable).map(|cause| source.failure(&app.id, cause));
-        (SignalReading { app: app.id.clone(), kind: source.kind(), name: source.name(), reading: reading.ok() }, failure)
+        let is_unknowable = *source == Source::EventLoop && running.is_none()
+            || source.is_local() && app.is_stopped();
+        let failure = reading
+            .as_ref()
+            .err()
+            .filter(|_| !is_unknowable)
+            .map(|cause| source.failure(&app.id, cause));
+        (
+            SignalReading {
+                app: app.id.clone(),
+                kind: source.kind(),
+                name: source.name(),
+                reading: reading.ok(),
+            },
+            failure,
+        )
     };
-    let signals = subject.apps.all.iter().flat_map(|managed| managed.settings.signals.iter().map(move |signal| (managed, signal)));
-    let (readings, failures): (Vec<_>, Vec<_>) = join_all(signals.map(read)).await.into_iter().unzip();
+    let signals = subject.apps.all.iter().flat_map(|managed| {
+        managed
+            .settings
+            .signals
+            .iter()
+            .map(move |signal| (managed, signal))
+    });
+    let (readings, failures): (Vec<_>, Vec<_>) =
+        join_all(signals.map(read)).await.into_iter().unzip();
     for failure in failures.into_iter().flatten() {
         findings.error("signal", failure, "repair the source, or correct the signal in the app's pm2_autoscale; for SQS, see pm2-lifecycle iam-policy");
     }

@@ -6,12 +6,23 @@ use crate::settings::{Provider, RunOn, StoreAddress};
 use crate::tasks::{ClaimStore, StoreError, check_fleet_records};
 
 pub async fn check(subject: &Subject<'_>, findings: &mut Findings) {
-    let scheme = if subject.clouds.provider == Provider::Alibaba { "oss" } else { "s3" };
+    let scheme = if subject.clouds.provider == Provider::Alibaba {
+        "oss"
+    } else {
+        "s3"
+    };
     let set_store = set_command("claim_store", format!("{scheme}://BUCKET/PREFIX"));
-    let mut tasks = subject.apps.all.iter().flat_map(|managed| &managed.settings.tasks);
+    let mut tasks = subject
+        .apps
+        .all
+        .iter()
+        .flat_map(|managed| &managed.settings.tasks);
     match subject.store {
         Ok(Some(store)) => check_store(subject, &**store, &set_store, findings).await,
-        Ok(None) if subject.clouds.parts.group.is_some() && tasks.any(|task| task.keys.run_on == RunOn::Leader) => {
+        Ok(None)
+            if subject.clouds.parts.group.is_some()
+                && tasks.any(|task| task.keys.run_on == RunOn::Leader) =>
+        {
             let message = "without a claim store, once per fleet is best effort: a task can run twice, or not at all, when the leader changes";
             findings.warning("no_claim_store", message, set_store);
         }
@@ -20,19 +31,38 @@ pub async fn check(subject: &Subject<'_>, findings: &mut Findings) {
     }
 }
 
-async fn check_store(subject: &Subject<'_>, store: &dyn ClaimStore, set_store: &str, findings: &mut Findings) {
+async fn check_store(
+    subject: &Subject<'_>,
+    store: &dyn ClaimStore,
+    set_store: &str,
+    findings: &mut Findings,
+) {
     let (grant, repair) = match subject.settings.host.claim_store {
-        Some(StoreAddress::Redis(_)) => ("let its user run GET and SET on every key under the prefix", "repair the server, or correct claim_store".into()),
-        Some(StoreAddress::Postgres(_)) => ("grant its role SELECT, INSERT, UPDATE and DELETE on the table pm2_lifecycle, or the right to create it", "repair the server, or correct claim_store".into()),
-        _ => (ATTACH_POLICY, format!("repair the bucket, or name another: {set_store}")),
+        Some(StoreAddress::Redis(_)) => (
+            "let its user run GET and SET on every key under the prefix",
+            "repair the server, or correct claim_store".into(),
+        ),
+        Some(StoreAddress::Postgres(_)) => (
+            "grant its role SELECT, INSERT, UPDATE and DELETE on the table pm2_lifecycle, or the right to create it",
+            "repair the server, or correct claim_store".into(),
+        ),
+        _ => (
+            ATTACH_POLICY,
+            format!("repair the bucket, or name another: {set_store}"),
+        ),
     };
     match store.check().await {
-        Err(StoreError { is_denied: true, message }) => return findings.error("missing_permission", message, grant),
+        Err(StoreError {
+            is_denied: true,
+            message,
+        }) => return findings.error("missing_permission", message, grant),
         Err(StoreError { message, .. }) => return findings.error("claim_store", message, repair),
         Ok(()) => {}
     }
     if let Err(StoreError { is_denied, message }) = check_fleet_records(store).await {
-        let message = format!("tasks run, but may overlap across hosts and are missing from tasks --fleet: {message}");
+        let message = format!(
+            "tasks run, but may overlap across hosts and are missing from tasks --fleet: {message}"
+        );
         match is_denied {
             true => findings.warning("missing_permission", message, grant),
             false => findings.warning("claim_store", message, repair),

@@ -11,9 +11,16 @@ impl Tick<'_> {
             Command::Before => plan.before_command_end,
             Command::After => plan.after_command_end,
         };
-        let end = times.end(in_plan, times.step_began, COMMAND_RESERVE.mul_f64(times.share));
+        let end = times.end(
+            in_plan,
+            times.step_began,
+            COMMAND_RESERVE.mul_f64(times.share),
+        );
         let (seen, is_late) = (self.seen, self.now >= end);
-        let output = format!("; its output is in logs/{}.log in the module's state directory", command.key());
+        let output = format!(
+            "; its output is in logs/{}.log in the module's state directory",
+            command.key()
+        );
         let failure = match (self.progress().command.clone(), &seen.command_ending) {
             (Some(_), None) if !is_late => return false,
             (Some(handle), ending) => {
@@ -36,7 +43,8 @@ impl Tick<'_> {
                 None if is_late => Some("no time was left to run it".into()),
                 None => {
                     self.machine.is_starting_command = true;
-                    self.actions.push(Action::RunCommand(command, end.since(self.now)));
+                    self.actions
+                        .push(Action::RunCommand(command, end.since(self.now)));
                     return false;
                 }
             },

@@ -37,7 +37,11 @@ impl Tick<'_> {
                 Some(at) => (now >= at + KILL_GRACE).then_some(Signal::Kill),
             };
             if let Some(signal) = signal {
-                actions.extend(session.into_iter().map(|process| Action::Signal(process, signal)));
+                actions.extend(
+                    session
+                        .into_iter()
+                        .map(|process| Action::Signal(process, signal)),
+                );
             }
             is_there && now < leftover.signalled_at.unwrap_or(leftover.cut_at) + PATIENCE
         });

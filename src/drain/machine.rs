@@ -115,7 +115,10 @@ impl Machine {
                 }
             }
             Answer::StopTaken(id) => {
-                let tracked = record.stops.values_mut().flat_map(|stop| &mut stop.processes);
+                let tracked = record
+                    .stops
+                    .values_mut()
+                    .flat_map(|stop| &mut stop.processes);
                 for tracked in tracked.filter(|tracked| tracked.role == Role::Worker(id)) {
                     tracked.taken_at.get_or_insert(now);
                 }
@@ -163,7 +166,8 @@ impl<'a> Tick<'a> {
             wanted.is_none_or(|drain| drain.started != progress.report.started_at)
         };
         if let Some(ended) = self.record.progress.take_if(is_over) {
-            self.actions.extend(ended.command.map(Action::ForgetCommand));
+            self.actions
+                .extend(ended.command.map(Action::ForgetCommand));
             (self.machine.turning_away, self.machine.command_fault) = (None, None);
         }
         match (wanted, &mut self.record.progress) {
@@ -184,7 +188,11 @@ impl<'a> Tick<'a> {
         self.record.progress = Some(Progress {
             report: DrainReport {
                 cause: drain.cause,
-                step: if drain.finished { Step::Done } else { Step::TurnAway },
+                step: if drain.finished {
+                    Step::Done
+                } else {
+                    Step::TurnAway
+                },
                 started_at: drain.started,
                 deadline: drain.deadline(),
                 finished_at: drain.finished.then_some(self.now),
@@ -207,10 +215,14 @@ impl<'a> Tick<'a> {
     fn is_overruled(&self) -> bool {
         let is_finished_by_hand = self.record.progress.as_ref().is_some_and(|progress| {
             progress.report.step == Step::Done
-                && self.seen.wanted.is_some_and(|drain| drain.cause == Cause::Command)
+                && self
+                    .seen
+                    .wanted
+                    .is_some_and(|drain| drain.cause == Cause::Command)
         });
         let apps = self.seen.apps;
-        let is_still_stopped = |id: &String| apps.get(id).is_some_and(|managed| managed.app.is_stopped());
+        let is_still_stopped =
+            |id: &String| apps.get(id).is_some_and(|managed| managed.app.is_stopped());
         is_finished_by_hand
             && !self.record.owed.keys().any(is_still_stopped)
             && !apps.tiers(|app| app.active().next().is_some()).is_empty()
@@ -221,8 +233,11 @@ impl<'a> Tick<'a> {
         let tiers = (self.seen.apps)
             .tiers(|app| app.active().next().is_some() || stops.contains_key(&app.id));
         // An early app that is already stopping needs no time kept for it.
-        let needs_time = |managed: &&Managed| !is_early(managed) || !stops.contains_key(&managed.app.id);
-        let counted = tiers.iter().map(|tier| tier.iter().copied().filter(needs_time).collect());
+        let needs_time =
+            |managed: &&Managed| !is_early(managed) || !stops.contains_key(&managed.app.id);
+        let counted = tiers
+            .iter()
+            .map(|tier| tier.iter().copied().filter(needs_time).collect());
         let needs = stopping_needs(&counted.collect::<Vec<_>>(), self.seen.settings);
         let plan_for = |deadline| Plan::new(drain.started, deadline, &needs);
         let (plan, now) = (plan_for(drain.deadline()), self.now);
@@ -237,7 +252,11 @@ impl<'a> Tick<'a> {
 
     /// Does what is left of the current step. Returns whether another has begun.
     fn advance(&mut self) -> bool {
-        let step = self.record.progress.as_ref().map(|progress| progress.report.step);
+        let step = self
+            .record
+            .progress
+            .as_ref()
+            .map(|progress| progress.report.step);
         if step < Some(Step::StopApps) {
             self.stop_early_apps();
         }
@@ -249,8 +268,16 @@ impl<'a> Tick<'a> {
             self.stop_revivals(&times);
         }
         let is_set = |command: Command| !command.line(self.seen.settings).is_empty();
-        let before = if is_set(Command::Before) { Step::BeforeCommand } else { Step::StopApps };
-        let after = if is_set(Command::After) { Step::AfterCommand } else { Step::Done };
+        let before = if is_set(Command::Before) {
+            Step::BeforeCommand
+        } else {
+            Step::StopApps
+        };
+        let after = if is_set(Command::After) {
+            Step::AfterCommand
+        } else {
+            Step::Done
+        };
         let (is_done, next) = match step {
             Step::TurnAway => (self.turn_traffic_away(&times), Step::Settle),
             Step::Settle => (self.settle(&times), Step::FinishWork),
@@ -259,7 +286,8 @@ impl<'a> Tick<'a> {
             Step::StopApps => (self.stop_tiers(&times), after),
             Step::AfterCommand => (self.run_command(Command::After, &times), Step::Done),
             Step::Done => {
-                self.actions.extend((!drain.finished).then_some(Action::Finished(drain.started)));
+                self.actions
+                    .extend((!drain.finished).then_some(Action::Finished(drain.started)));
                 return false;
             }
         };
@@ -290,7 +318,10 @@ impl<'a> Tick<'a> {
         let connections: usize = waiting.iter().map(|app| app.connections).sum();
         for (count, what) in [(requests, "request"), (connections, "open connection")] {
             if count > 0 {
-                self.note(format!("no time was left to wait for {}", counted(count, what)));
+                self.note(format!(
+                    "no time was left to wait for {}",
+                    counted(count, what)
+                ));
             }
         }
         let running = || tasks.iter().filter(|task| task.process.is_some());

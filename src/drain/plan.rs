@@ -31,7 +31,10 @@ pub fn longest_kill_timeout(tier: &[&Managed]) -> Duration {
 
 pub fn stopping_needs(tiers: &[Vec<&Managed>], settings: &HostSettings) -> Needs {
     Needs {
-        tiers: tiers.iter().map(|tier| longest_kill_timeout(tier)).collect(),
+        tiers: tiers
+            .iter()
+            .map(|tier| longest_kill_timeout(tier))
+            .collect(),
         before_command: !settings.before_drain_command.is_empty(),
         after_command: !settings.after_drain_command.is_empty(),
     }
@@ -59,8 +62,8 @@ pub struct Plan {
     pub tier_ends: Vec<Moment>,
     pub kill_at: Moment,
     pub after_command_end: Moment,
- /// How much of its time each tier and command gets: 1 if all of them fit.
- pub share: f64,
+    /// How much of its time each tier and command gets: 1 if all of them fit.
+    pub share: f64,
 }
 
 impl Plan {
@@ -87,7 +90,12 @@ impl Plan {
             work_end,
             before_command_end,
             tier_ends,
-            kill_at, after_command_end, share: factor.min(1.0), } } }
+            kill_at,
+            after_command_end,
+            share: factor.min(1.0),
+        }
+    }
+}
 
 /// How new requests were made to go elsewhere.
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -109,14 +117,19 @@ impl TurnedAway {
 }
 
 /// How long to keep serving, before the plan cuts it short. `setting` is `settle_seconds`.
-pub fn settle_time(how: TurnedAway, setting: Option<Duration>, hibernates: bool, has_network_balancer: bool) -> Duration {
+pub fn settle_time(
+    how: TurnedAway,
+    setting: Option<Duration>,
+    hibernates: bool,
+    has_network_balancer: bool,
+) -> Duration {
     match (how, setting) {
         _ if hibernates => Duration::ZERO,
         (TurnedAway::ByCloud | TurnedAway::NoBalancer, None) => Duration::ZERO,
         (_, Some(chosen)) => chosen,
         // It goes on opening connections to a deregistered target for two or three minutes.
-(TurnedAway::Deregistered, None) if has_network_balancer => seconds(180),
-(TurnedAway::Deregistered, None) => seconds(15),
+        (TurnedAway::Deregistered, None) if has_network_balancer => seconds(180),
+        (TurnedAway::Deregistered, None) => seconds(15),
         // Two failed health checks 30 s apart, and some slack.
         (TurnedAway::ReadyFails, None) => seconds(70),
         (TurnedAway::Impossible, None) => seconds(u32::MAX.into()),

@@ -118,18 +118,24 @@ fn follow_ids<T: Clone>(
 ) {
     let is_current = |(id, entry): (&String, &mut T)| {
         let key = key_of(entry).as_ref();
-        apps.get(id).is_some_and(|managed| Some(&managed.app.key) == key)
+        apps.get(id)
+            .is_some_and(|managed| Some(&managed.app.key) == key)
     };
     if entries.iter_mut().all(is_current) {
         return;
     }
-    let known: Vec<_> = entries.values_mut().map(|entry| key_of(entry).clone()).collect();
+    let known: Vec<_> = entries
+        .values_mut()
+        .map(|entry| key_of(entry).clone())
+        .collect();
     for (id, mut entry) in std::mem::take(entries) {
         let key = key_of(&mut entry).clone();
         let all = || apps.all.iter().map(|managed| &managed.app);
         let heirs: Vec<_> = match &key {
             None => all().filter(|app| app.name() == id).collect(),
-            Some(key) if all().any(|app| app.key == *key) => all().filter(|app| app.key == *key).collect(),
+            Some(key) if all().any(|app| app.key == *key) => {
+                all().filter(|app| app.key == *key).collect()
+            }
             // A deploy that moves the script keeps the app.
             Some(key) => all()
                 .filter(|app| app.key.is_namesake_of(key) && !app.shares_name)
@@ -141,7 +147,9 @@ fn follow_ids<T: Clone>(
             entries.insert(app.id.clone(), entry.clone());
         }
         if heirs.is_empty() {
-            let whole_id = key.filter(|_| apps.get(&id).is_some()).map(|key| key.ids()[3].clone());
+            let whole_id = key
+                .filter(|_| apps.get(&id).is_some())
+                .map(|key| key.ids()[3].clone());
             entries.insert(whole_id.unwrap_or(id), entry);
         }
     }
@@ -157,7 +165,9 @@ impl Record {
     pub fn waits_for_traffic(&self) -> bool {
         self.progress.as_ref().is_some_and(|progress| {
             progress.report.step == Step::FinishWork
-                && progress.turned_away.is_some_and(TurnedAway::ends_connections)
+                && progress
+                    .turned_away
+                    .is_some_and(TurnedAway::ends_connections)
         })
     }
 

@@ -71,8 +71,11 @@ impl Machine {
         let revived = record.progress.iter().flat_map(|progress| &progress.revived).map(|app| {
             format!("{app:?} was started again while this host is drained, so it is stopped again; to run it: pm2-lifecycle resume")
         });
-        let failing = (self.restoring.failing.iter())
-            .map(|app| format!("{app:?} does not start again after the drain; see pm2 logs, and check the disk"));
+        let failing = (self.restoring.failing.iter()).map(|app| {
+            format!(
+                "{app:?} does not start again after the drain; see pm2 logs, and check the disk"
+            )
+        });
         let refused = (self.restoring.refusals.iter())
             .map(|(group, cause)| format!("could not register with {group} again: {cause}"));
         revived.chain(failing).chain(refused).collect()
@@ -103,8 +106,13 @@ impl Tick<'_> {
             if app.is_some_and(|app| self.bring_back(app, &owed.instances)) {
                 self.record.repaid(&id, self.seen.saved_list_at);
                 self.actions.push(Action::Restored(id));
-            } else if elapsed > LONGEST_WAIT && app.is_none_or(|app| !app.has(WorkerState::Stopped)) {
-                let fate = if app.is_some() { "does not stay up" } else { "PM2 no longer lists" };
+            } else if elapsed > LONGEST_WAIT && app.is_none_or(|app| !app.has(WorkerState::Stopped))
+            {
+                let fate = if app.is_some() {
+                    "does not stay up"
+                } else {
+                    "PM2 no longer lists"
+                };
                 let warning = format!("a drain stopped {id:?}, which {fate}; it is forgotten");
                 self.actions.push(Action::Warn(warning));
                 self.record.owed.remove(&id);
@@ -117,13 +125,22 @@ impl Tick<'_> {
 
     /// Whether the app is back for good.
     fn bring_back(&mut self, app: &App, instances: &BTreeSet<u64>) -> bool {
-        let owed = || app.workers.iter().filter(|worker| instances.contains(&worker.instance));
-        let absent = owed().filter(|worker| !self.start_if_down(app, worker)).count();
+        let owed = || {
+            app.workers
+                .iter()
+                .filter(|worker| instances.contains(&worker.instance))
+        };
+        let absent = owed()
+            .filter(|worker| !self.start_if_down(app, worker))
+            .count();
 
-        let counts: Vec<_> = owed().map(|worker| (worker.generation, worker.restarts)).collect();
+        let counts: Vec<_> = owed()
+            .map(|worker| (worker.generation, worker.restarts))
+            .collect();
         let (back, listed_at) = (&mut self.machine.restoring.back, self.seen.apps.asked_at);
         let (since, earlier) = back.remove(&app.id).unwrap_or((listed_at, counts.clone()));
-        let has_crashed = (counts.iter().zip(&earlier)).any(|(now, then)| now.0 == then.0 && now.1 > then.1);
+        let has_crashed =
+            (counts.iter().zip(&earlier)).any(|(now, then)| now.0 == then.0 && now.1 > then.1);
         if absent > 0 || has_crashed {
             return false;
         }
@@ -137,7 +154,11 @@ impl Tick<'_> {
             return false;
         }
         let restoring = &mut self.machine.restoring;
-        let mut start = restoring.starts.get(&worker.id).copied().unwrap_or_default();
+        let mut start = restoring
+            .starts
+            .get(&worker.id)
+            .copied()
+            .unwrap_or_default();
         match worker.state {
             WorkerState::Online => return true,
             // A start that worked is not repeated, or a job that ends would run in a loop.
@@ -162,12 +183,27 @@ impl Tick<'_> {
         if !self.seen.has_groups || stage == Some(Stage::Outside) {
             return self.record.deregistered.clear();
         }
-        let Machine { restoring, open_deregistrations, .. } = &mut *self.machine;
-        let is_due = restoring.registration_tried.is_none_or(|at| self.now >= at + RETRY_PAUSE);
-        if stage == Some(Stage::InService) && is_due && restoring.open_registrations + *open_deregistrations == 0 {
+        let Machine {
+            restoring,
+            open_deregistrations,
+            ..
+        } = &mut *self.machine;
+        let is_due = restoring
+            .registration_tried
+            .is_none_or(|at| self.now >= at + RETRY_PAUSE);
+        if stage == Some(Stage::InService)
+            && is_due
+            && restoring.open_registrations + *open_deregistrations == 0
+        {
             restoring.registration_tried = Some(self.now);
             restoring.open_registrations = self.record.deregistered.len();
-            self.actions.extend(self.record.deregistered.iter().cloned().map(Action::Register));
+            self.actions.extend(
+                self.record
+                    .deregistered
+                    .iter()
+                    .cloned()
+                    .map(Action::Register),
+            );
         }
     }
 }

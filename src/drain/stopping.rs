@@ -47,7 +47,8 @@ impl Bounds {
     }
 
     fn within_cloud(&self, time: Moment, margin: Duration) -> Moment {
-        self.cloud_kill_at.map_or(time, |latest| time.min(latest - margin))
+        self.cloud_kill_at
+            .map_or(time, |latest| time.min(latest - margin))
     }
 
     /// When we send the signal that PM2 has not been seen to send.
@@ -57,7 +58,9 @@ impl Bounds {
             (Role::Child, ..) if has_worker => Moment(i64::MAX),
             (Role::Child, ..) => self.kill_at - self.grace,
             (_, Some(taken), _) => taken + self.grace,
-            (_, _, Some(asked)) => self.latest_start.clamp(asked + INSTANT, asked + DAEMON_PATIENCE),
+            (_, _, Some(asked)) => self
+                .latest_start
+                .clamp(asked + INSTANT, asked + DAEMON_PATIENCE),
             _ => self.latest_start.max(tracked.seen_at + DAEMON_PATIENCE),
         };
         self.within_cloud(time, INSTANT)
@@ -74,7 +77,9 @@ impl Tick<'_> {
     pub(super) fn stop_early_apps(&mut self) {
         let seen = self.seen;
         let runs_a_task = |process: &ProcessId| {
-            seen.tasks.iter().any(|task| task.process.as_ref() == Some(process))
+            seen.tasks
+                .iter()
+                .any(|task| task.process.as_ref() == Some(process))
         };
         for managed in seen.apps.all.iter().filter(|managed| is_early(managed)) {
             if !managed.app.processes().any(runs_a_task) {
@@ -102,17 +107,27 @@ impl Tick<'_> {
             for managed in tier.iter().filter(|managed| has_turn || is_early(managed)) {
                 self.hold_down(&managed.app, Some(bounds));
             }
-            let stops = || tier.iter().filter_map(|managed| self.record.stops.get(&managed.app.id));
-            let workers = stops().flat_map(|stop| &stop.processes).filter(|tracked| tracked.role != Role::Child);
-            let began = workers.map(|tracked| tracked.signalled_at.or(tracked.taken_at).unwrap_or(now)).max();
+            let stops = || {
+                tier.iter()
+                    .filter_map(|managed| self.record.stops.get(&managed.app.id))
+            };
+            let workers = stops()
+                .flat_map(|stop| &stop.processes)
+                .filter(|tracked| tracked.role != Role::Child);
+            let began = workers
+                .map(|tracked| tracked.signalled_at.or(tracked.taken_at).unwrap_or(now))
+                .max();
             let is_gone = stops().all(|stop| stop.processes.is_empty());
-            has_turn &= is_gone || now >= times.end(tier_end, began.unwrap_or_default(), bounds.grace);
+            has_turn &=
+                is_gone || now >= times.end(tier_end, began.unwrap_or_default(), bounds.grace);
             longest += bounds.grace;
         }
 
         // An app that was deleted from PM2 may have left processes behind.
         let unlisted = Bounds::new(times, INSTANT, times.plan.kill_at);
-        for (_, stop) in (self.record.stops.iter_mut()).filter(|(id, _)| seen.apps.get(id).is_none()) {
+        for (_, stop) in
+            (self.record.stops.iter_mut()).filter(|(id, _)| seen.apps.get(id).is_none())
+        {
             stop.follow(None, seen, now);
             stop.enforce(unlisted, now, &mut self.actions);
         }
@@ -147,40 +162,60 @@ impl Tick<'_> {
     /// Asks for the stops that are due, and says whether there were any. With `bounds`, also signals and kills.
     fn hold_down(&mut self, app: &App, bounds: Option<Bounds>) -> bool {
         let (seen, now) = (self.seen, self.now);
-        let has_predecessor = seen.predecessors.iter().any(|old| app.worker(old.successor).is_some());
-        let is_stopping = (self.record.stops.get(&app.id)).is_some_and(|stop| !stop.processes.is_empty());
+        let has_predecessor = seen
+            .predecessors
+            .iter()
+            .any(|old| app.worker(old.successor).is_some());
+        let is_stopping =
+            (self.record.stops.get(&app.id)).is_some_and(|stop| !stop.processes.is_empty());
         if app.active().next().is_none() && !has_predecessor && !is_stopping {
             return false;
         }
-        let is_due = |worker: &&Worker| self.is_listed_afresh(worker.id) && can_be_stopped(app, worker, bounds, now);
+        let is_due = |worker: &&Worker| {
+            self.is_listed_afresh(worker.id) && can_be_stopped(app, worker, bounds, now)
+        };
         let due: Vec<&Worker> = app.workers.iter().filter(is_due).collect();
 
-        let stop = self.record.stops.entry(app.id.clone()).or_insert_with(|| Stop {
-            key: Some(app.key.clone()),
-            began_at: now,
-            ..Stop::default()
-        });
+        let stop = self
+            .record
+            .stops
+            .entry(app.id.clone())
+            .or_insert_with(|| Stop {
+                key: Some(app.key.clone()),
+                began_at: now,
+                ..Stop::default()
+            });
         stop.workers = stop.workers.max(app.active().count());
         stop.follow(Some(app), seen, now);
 
         // One that a restart is just stopping comes back by itself, and is owed then.
         if !due.is_empty() {
             let workers = counted(due.len(), "worker");
-            self.actions.push(Action::Log(format!("stopping {workers} of {:?}", app.id)));
-            let owed = self.record.owed.entry(app.id.clone()).or_insert_with(|| Owed {
-                key: Some(app.key.clone()),
-                since: now,
-                instances: [].into(),
-                saved_list_at: seen.saved_list_at,
-            });
-            owed.instances.extend(due.iter().map(|worker| worker.instance));
+            self.actions
+                .push(Action::Log(format!("stopping {workers} of {:?}", app.id)));
+            let owed = self
+                .record
+                .owed
+                .entry(app.id.clone())
+                .or_insert_with(|| Owed {
+                    key: Some(app.key.clone()),
+                    since: now,
+                    instances: [].into(),
+                    saved_list_at: seen.saved_list_at,
+                });
+            owed.instances
+                .extend(due.iter().map(|worker| worker.instance));
         }
         for worker in &due {
             self.machine.calls.insert(worker.id, Call::Open);
             self.actions.push(Action::Stop(worker.id));
         }
         let reload_patience = RELOAD_PATIENCE.min(app.listen_timeout + LISTEN_SLACK);
-        for tracked in stop.processes.iter_mut().filter(|tracked| tracked.asked_at.is_none()) {
+        for tracked in stop
+            .processes
+            .iter_mut()
+            .filter(|tracked| tracked.asked_at.is_none())
+        {
             let is_pressing = now >= tracked.seen_at + reload_patience
                 || bounds.is_some_and(|bounds| now >= bounds.latest_start);
             match tracked.role {
@@ -213,7 +248,10 @@ fn can_be_stopped(app: &App, worker: &Worker, bounds: Option<Bounds>, now: Momen
 
 impl Stop {
     fn track(&mut self, process: &ProcessId, role: Role, now: Moment) -> &mut Tracked {
-        let known = self.processes.iter().position(|tracked| tracked.process == *process);
+        let known = self
+            .processes
+            .iter()
+            .position(|tracked| tracked.process == *process);
         let index = known.unwrap_or_else(|| {
             self.processes.push(Tracked {
                 process: process.clone(),
@@ -239,20 +277,34 @@ impl Stop {
     /// Drops the processes that have gone, adds the new ones, and notes which have had their signal.
     fn follow(&mut self, app: Option<&App>, seen: &Snapshot, now: Moment) {
         let table = seen.processes;
-        for gone in self.processes.extract_if(.., |tracked| !table.contains(&tracked.process)) {
+        for gone in self
+            .processes
+            .extract_if(.., |tracked| !table.contains(&tracked.process))
+        {
             let taken_at = gone.taken_at.filter(|_| gone.was_seen_alive);
             // We hear that PM2 has begun a moment after its own timer has.
-            let timer_end = taken_at.zip(app).map(|(at, app)| at + app.kill_timeout.mul_f64(0.97));
+            let timer_end = taken_at
+                .zip(app)
+                .map(|(at, app)| at + app.kill_timeout.mul_f64(0.97));
             if timer_end.is_some_and(|end| now >= end) {
-self.forced.get_or_insert(Forced::KillTimeout);
+                self.forced.get_or_insert(Forced::KillTimeout);
             }
         }
-        
+
         for worker in app.iter().flat_map(|app| &app.workers) {
-            let predecessors = seen.predecessors.iter().filter(|old| old.successor == worker.id);
-            let listed = (worker.process.iter())
-                .map(|process| (process, Role::Worker(worker.id), worker.state == WorkerState::Stopping));
-            let unlisted = predecessors.map(|old| (&old.process, Role::Predecessor(worker.id), old.is_stopping));
+            let predecessors = seen
+                .predecessors
+                .iter()
+                .filter(|old| old.successor == worker.id);
+            let listed = (worker.process.iter()).map(|process| {
+                (
+                    process,
+                    Role::Worker(worker.id),
+                    worker.state == WorkerState::Stopping,
+                )
+            });
+            let unlisted = predecessors
+                .map(|old| (&old.process, Role::Predecessor(worker.id), old.is_stopping));
             for (process, role, is_stopping) in listed.chain(unlisted) {
                 if !table.contains(process) {
                     continue;
@@ -265,13 +317,14 @@ self.forced.get_or_insert(Forced::KillTimeout);
                 // PM2 has signalled the children that the worker had when we asked.
                 let was_asked = tracked.asked_at.is_some() && app.is_some_and(|app| app.treekill);
                 let tree = table.trees([process]);
-                let is_signalled = |child: &&mut Tracked| was_asked && tree.contains(&child.process);
+                let is_signalled =
+                    |child: &&mut Tracked| was_asked && tree.contains(&child.process);
                 for child in self.processes.iter_mut().filter(is_signalled) {
                     child.signalled_at.get_or_insert(now);
                 }
             }
         }
-        
+
         for process in table.trees(self.processes.iter().map(|tracked| &tracked.process)) {
             self.track(&process, Role::Child, now);
         }
@@ -280,7 +333,10 @@ self.forced.get_or_insert(Forced::KillTimeout);
     }
 
     fn enforce(&mut self, bounds: Bounds, now: Moment, actions: &mut Vec<Action>) {
-        let has_worker = self.processes.iter().any(|tracked| tracked.role != Role::Child);
+        let has_worker = self
+            .processes
+            .iter()
+            .any(|tracked| tracked.role != Role::Child);
         for tracked in &mut self.processes {
             let signal = match tracked.signalled_at {
                 None if now >= bounds.signal_time(tracked, has_worker) => {

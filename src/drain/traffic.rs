@@ -53,7 +53,10 @@ impl Tick<'_> {
     pub(super) fn settle(&mut self, times: &Timetable) -> bool {
         let (seen, now) = (self.seen, self.now);
         // A scale-in that joins the drain has done the rest.
-        let has_waited = matches!(seen.facts.current_stage(), Some(Stage::LeaveWait | Stage::Left));
+        let has_waited = matches!(
+            seen.facts.current_stage(),
+            Some(Stage::LeaveWait | Stage::Left)
+        );
         if has_waited && self.by_cloud() == TurnedAway::ByCloud {
             self.progress().turned_away = Some(TurnedAway::ByCloud);
         }
@@ -62,7 +65,10 @@ impl Tick<'_> {
             progress.turned_away.unwrap_or(TurnedAway::NoBalancer),
             seen.settings.settle_seconds,
             seen.hibernates,
-            seen.facts.balancing.as_ref().is_some_and(|balancing| balancing.has_network_balancer),
+            seen.facts
+                .balancing
+                .as_ref()
+                .is_some_and(|balancing| balancing.has_network_balancer),
         );
         if now >= (progress.turned_away_at + length).min(times.plan.settle_end) {
             return true;
@@ -76,7 +82,10 @@ impl Tick<'_> {
     /// The cloud tells only its own balancers. Where the group has none, whatever polls `/ready` has yet to notice.
     fn by_cloud(&self) -> TurnedAway {
         let facts = self.seen.facts;
-        let has_none = facts.balancing.as_ref().is_some_and(|balancing| !balancing.exists());
+        let has_none = facts
+            .balancing
+            .as_ref()
+            .is_some_and(|balancing| !balancing.exists());
         let may_have_just_begun = matches!(
             facts.last_stage(),
             None | Some(Stage::InService | Stage::Leaving | Stage::Warming)
@@ -132,7 +141,8 @@ impl Tick<'_> {
                     now
                 });
                 let is_open = |(group, _): &(String, bool)| !attempt.results.contains_key(group);
-                if attempt.asked.iter().any(is_open) && is_within(DEREGISTRATION_PATIENCE, asked_at) {
+                if attempt.asked.iter().any(is_open) && is_within(DEREGISTRATION_PATIENCE, asked_at)
+                {
                     return None;
                 }
                 self.has_left_all(attempt) && !balancing.others
@@ -154,7 +164,10 @@ impl Tick<'_> {
         let ask = |group: &String| {
             self.machine.open_deregistrations += 1;
             self.actions.push(Action::Deregister(group.clone()));
-            (group.clone(), self.record.deregistered.insert(group.clone()))
+            (
+                group.clone(),
+                self.record.deregistered.insert(group.clone()),
+            )
         };
         target_groups.iter().map(ask).collect()
     }

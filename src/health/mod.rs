@@ -20,6 +20,8 @@ use crate::time::{Moment, seconds, spoken};
 
 const MOST_RESTARTS: usize = 3;
 const RESTART_WINDOW: Duration = seconds(600);
+/// A worker that has just been restarted gets this long to listen, before the next one goes.
+const SHORTEST_BOOT: Duration = seconds(3);
 /// A failing `ready_url` restarts nothing, so it is reported sooner.
 const LONGEST_UNREADINESS: Duration = seconds(10);
 /// A worker that is silent for longer cannot answer a probe, and is judged as hung or not at all.
@@ -50,6 +52,7 @@ impl Condition {
 pub struct Vitals {
     /// Since its event loop last turned, not counting any time in which we could not have heard it.
     pub silent_for: Duration,
+    pub is_listening: bool,
     pub is_stopping: bool,
     pub is_debugged: bool,
     /// The latest answer to its `live_path`.
@@ -101,8 +104,8 @@ pub struct Watch {
     restarts: Restarts,
     #[serde(skip)]
     watched_since: Option<Moment>,
- #[serde(skip)]
- has_alarmed: bool,
+    #[serde(skip)]
+    has_alarmed: bool,
     #[serde(skip)]
     failing_since: BTreeMap<u32, Moment>,
     #[serde(skip)]
@@ -119,35 +122,60 @@ impl Watch {
         let rules = &seen.settings.health;
         let is_watched = rules.on_unhealthy != OnUnhealthy::Off;
         let mut actions = Vec::new();
-        actions.extend(self.restarts.follow(seen.app, now).then_some(Action::Deployed));
+        actions.extend(
+            self.restarts
+                .follow(seen.app, now)
+                .then_some(Action::Deployed),
+        );
 
         let judged: Vec<(&Worker, &Vitals)> = (seen.app.workers_in(WorkerState::Online))
-            .filter(|worker| is_watched && now.since(worker.started_at) >= seen.settings.scaling.warmup_seconds)
+            .filter(|worker| {
+                is_watched && now.since(worker.started_at) >= seen.settings.scaling.warmup_seconds
+            })
             .filter_map(|worker| Some((worker, seen.vitals.get(&worker.id)?)))
             .filter(|(_, vitals)| !vitals.is_stopping && !vitals.is_debugged)
             .collect();
-        let hung = judged.iter().filter(|(_, vitals)| vitals.silent_for >= rules.unhealthy_seconds);
+        let hung = judged
+            .iter()
+            .filter(|(_, vitals)| vitals.silent_for >= rules.unhealthy_seconds);
         let hung: Vec<&Worker> = hung.map(|(worker, _)| *worker).collect();
         self.is_wholly_hung = !hung.is_empty() && hung.len() == seen.app.active().count();
         let failing = self.follow_liveness(seen, &judged, now);
         let unreadiness = self.follow_readiness(seen, now).filter(|_| is_watched);
 
         let period = spoken(rules.unhealthy_seconds);
-        let (condition, mut reason) = match (self.lifelessness(seen, now), failing.first(), unreadiness) {
-            (Some((condition, reason)), ..) => (condition, reason.map(str::to_owned)),
-            _ if !hung.is_empty() => {
-                let workers = counted(hung.len(), "worker");
-                (Condition::Hung, Some(format!("the event loop of {workers} has not turned for {period}")))
-            }
-            (_, Some((_, cause)), _) => {
-                let workers = counted(failing.len(), "worker");
-                (Condition::NotLive, Some(format!("the live_path of {workers} has failed for {period}: {cause}")))
-            }
-            (_, _, Some(cause)) => (Condition::NotReady, Some(format!("its ready_url fails: {cause}"))),
-            _ => (Condition::Ok, None),
-        };
+        let (condition, mut reason) =
+            match (self.lifelessness(seen, now), failing.first(), unreadiness) {
+                (Some((condition, reason)), ..) => (condition, reason.map(str::to_owned)),
+                _ if !hung.is_empty() => {
+                    let workers = counted(hung.len(), "worker");
+                    (
+                        Condition::Hung,
+                        Some(format!(
+                            "the event loop of {workers} has not turned for {period}"
+                        )),
+                    )
+                }
+                (_, Some((_, cause)), _) => {
+                    let workers = counted(failing.len(), "worker");
+                    (
+                        Condition::NotLive,
+                        Some(format!(
+                            "the live_path of {workers} has failed for {period}: {cause}"
+                        )),
+                    )
+                }
+                (_, _, Some(cause)) => (
+                    Condition::NotReady,
+                    Some(format!("its ready_url fails: {cause}")),
+                ),
+                _ => (Condition::Ok, None),
+            };
 
-        let patient = hung.first().map(|worker| (*worker, true)).or(failing.first().map(|(worker, _)| (*worker, false)));
+        let patient = hung
+            .first()
+            .map(|worker| (*worker, true))
+            .or(failing.first().map(|(worker, _)| (*worker, false)));
         let treatment = patient.filter(|_| rules.on_unhealthy == OnUnhealthy::Restart);
         let treatment = treatment.map(|(worker, is_hung)| self.treat(seen, worker, is_hung, now));
         if let (Some(Err(Some(brake))), Some(reason)) = (&treatment, &mut reason) {
@@ -163,27 +191,48 @@ impl Watch {
         self.restarts.show_a_loop(now)
     }
 
-    fn lifelessness(&self, seen: &Snapshot, now: Moment) -> Option<(Condition, Option<&'static str>)> {
+    fn lifelessness(
+        &self,
+        seen: &Snapshot,
+        now: Moment,
+    ) -> Option<(Condition, Option<&'static str>)> {
         let app = seen.app;
         Some(if seen.fails_to_return {
-            (Condition::Down, Some("it does not start again after the drain; see pm2 logs"))
+            (
+                Condition::Down,
+                Some("it does not start again after the drain; see pm2 logs"),
+            )
         } else if app.has(WorkerState::Errored) && app.active().next().is_none() {
-            (Condition::Down, Some("it is down: PM2 has given up on it; see pm2 logs"))
+            (
+                Condition::Down,
+                Some("it is down: PM2 has given up on it; see pm2 logs"),
+            )
         } else if app.is_stopped() {
             (Condition::Stopped, None)
         } else if app.has(WorkerState::Errored) || self.is_crash_looping(now) {
-            (Condition::CrashLooping, Some("a worker keeps crashing; see pm2 logs"))
+            (
+                Condition::CrashLooping,
+                Some("a worker keeps crashing; see pm2 logs"),
+            )
         } else {
             return None;
         })
     }
 
     /// The workers that have failed their `live_path` for long enough, each with its last failure.
-    fn follow_liveness<'a>(&mut self, seen: &Snapshot, judged: &[(&'a Worker, &Vitals)], now: Moment) -> Vec<(&'a Worker, String)> {
+    fn follow_liveness<'a>(
+        &mut self,
+        seen: &Snapshot,
+        judged: &[(&'a Worker, &Vitals)],
+        now: Moment,
+    ) -> Vec<(&'a Worker, String)> {
         let mut earlier = std::mem::take(&mut self.failing_since);
         earlier.retain(|_, _| !seen.was_paused);
         let mut failing = Vec::new();
-        for (worker, vitals) in judged.iter().filter(|(_, vitals)| vitals.silent_for < SILENCE) {
+        for (worker, vitals) in judged
+            .iter()
+            .filter(|(_, vitals)| vitals.silent_for < SILENCE)
+        {
             if let (Some(pid), Some(Err(cause))) = (worker.pid(), &vitals.liveness) {
                 let since = earlier.get(&pid).copied().unwrap_or(now);
                 self.failing_since.insert(pid, since);
@@ -194,7 +243,9 @@ impl Watch {
         }
         // Those that are too young to judge still show whether the cause is shared.
         let all = seen.vitals.values();
-        let count = all.filter(|vitals| matches!(vitals.liveness, Some(Err(_)))).count();
+        let count = all
+            .filter(|vitals| matches!(vitals.liveness, Some(Err(_))))
+            .count();
         if count > 1 && 2 * count > seen.app.active().count() {
             self.shared_at = Some(now);
         }
@@ -205,19 +256,42 @@ impl Watch {
         let earlier = self.unready_since.take().filter(|_| !seen.was_paused);
         let cause = seen.readiness.clone()?.err()?;
         let since = *self.unready_since.insert(earlier.unwrap_or(now));
-        let patience = seen.settings.health.unhealthy_seconds.min(LONGEST_UNREADINESS);
+        let patience = seen
+            .settings
+            .health
+            .unhealthy_seconds
+            .min(LONGEST_UNREADINESS);
         (now.since(since) >= patience).then_some(cause)
     }
 
     /// An error is the brake that holds, or `None` while the last restart is still under way.
-    fn treat(&mut self, seen: &Snapshot, worker: &Worker, is_hung: bool, now: Moment) -> Result<Action, Option<&'static str>> {
-        self.restarted_at.retain(|at| now.since(*at) < RESTART_WINDOW);
+    fn treat(
+        &mut self,
+        seen: &Snapshot,
+        worker: &Worker,
+        is_hung: bool,
+        now: Moment,
+    ) -> Result<Action, Option<&'static str>> {
+        self.restarted_at
+            .retain(|at| now.since(*at) < RESTART_WINDOW);
         // When a shared cause ends, the workers do not all recover in the same second.
-        let is_shared = self.shared_at.is_some_and(|at| now.since(at) < seen.settings.health.unhealthy_seconds);
+        let is_shared = self
+            .shared_at
+            .is_some_and(|at| now.since(at) < seen.settings.health.unhealthy_seconds);
         let app = seen.app;
-        let is_changing = app.has(WorkerState::Launching)
+        let is_booting = |worker: &Worker| {
+            now.since(worker.started_at) < seen.settings.scaling.warmup_seconds.max(SHORTEST_BOOT)
+                && !seen
+                    .vitals
+                    .get(&worker.id)
+                    .is_some_and(|vitals| vitals.is_listening)
+        };
+        let is_changing = app.active().any(is_booting)
+            || app.has(WorkerState::Launching)
             || app.has(WorkerState::Stopping)
-            || app.processes().any(|process| Some(process) == self.killed.as_ref());
+            || app
+                .processes()
+                .any(|process| Some(process) == self.killed.as_ref());
         if let Some(hold) = seen.hold {
             return Err(Some(hold));
         } else if is_shared && !is_hung {
@@ -240,12 +314,15 @@ impl Watch {
 
     fn news(&mut self, seen: &Snapshot, now: Moment) -> Option<Action> {
         let began = *self.watched_since.get_or_insert(now);
- let is_inherited = !self.has_alarmed && now.since(began) < seen.settings.health.unhealthy_seconds + LONGEST_UNREADINESS;
+        let is_inherited = !self.has_alarmed
+            && now.since(began) < seen.settings.health.unhealthy_seconds + LONGEST_UNREADINESS;
         // A fault that is only being timed afresh has not ended, and a worker that has just started has proved nothing.
         let is_in_doubt = is_inherited
             || !self.failing_since.is_empty()
             || self.unready_since.is_some()
-            || (seen.app.active()).any(|worker| worker.state != WorkerState::Online || now.since(worker.started_at) < SILENCE);
+            || (seen.app.active()).any(|worker| {
+                worker.state != WorkerState::Online || now.since(worker.started_at) < SILENCE
+            });
         match self.condition {
             Condition::Stopped => None,
             condition if condition == self.announced => None,

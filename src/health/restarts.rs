@@ -35,18 +35,33 @@ impl Restarts {
     pub fn follow(&mut self, app: &App, now: Moment) -> bool {
         let mut earlier = std::mem::take(&mut self.workers);
         let is_started_anew = !earlier.is_empty()
-            && app.workers.iter().all(|worker| !earlier.contains_key(&worker.id) && worker.token.is_none());
+            && app
+                .workers
+                .iter()
+                .all(|worker| !earlier.contains_key(&worker.id) && worker.token.is_none());
         let mut renewed = Vec::new();
         for worker in &app.workers {
-            let fresh = History { generation: worker.generation, restarts: worker.restarts, ..History::default() };
+            let fresh = History {
+                generation: worker.generation,
+                restarts: worker.restarts,
+                ..History::default()
+            };
             let mut history = earlier.remove(&worker.id).unwrap_or(fresh.clone());
             let mut rise = worker.restarts.saturating_sub(history.restarts);
             // PM2 clears it when it gives a worker up.
             if worker.generation != history.generation && worker.generation != 0 {
-                let is_ours = history.excused_at.is_some_and(|at| now.since(at) < LONGEST_DEPLOY);
+                let is_ours = history
+                    .excused_at
+                    .is_some_and(|at| now.since(at) < LONGEST_DEPLOY);
                 renewed.extend((!is_ours).then_some(worker.id));
                 let is_count_due = rise == 0 && worker.state == crate::pm2::WorkerState::Stopping;
-                (history, rise) = (History { is_count_due, ..fresh }, 0);
+                (history, rise) = (
+                    History {
+                        is_count_due,
+                        ..fresh
+                    },
+                    0,
+                );
             } else if rise > 0 && std::mem::take(&mut history.is_count_due) {
                 rise -= 1;
             }
@@ -79,7 +94,10 @@ impl Restarts {
     }
 
     pub fn show_a_loop(&self, now: Moment) -> bool {
-        let mut earlier_crashes = self.workers.values().filter_map(|history| history.crashes[0]);
+        let mut earlier_crashes = self
+            .workers
+            .values()
+            .filter_map(|history| history.crashes[0]);
         earlier_crashes.any(|at| now.since(at) < CRASH_WINDOW)
     }
 }

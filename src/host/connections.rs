@@ -7,7 +7,7 @@ use super::ProcessId;
 #[derive(Default)]
 pub struct Sockets {
     /// Each one's port, by inode.
- listening: HashMap<u64, u16>,
+    listening: HashMap<u64, u16>,
     /// A connection is inbound when something listens on its local port. In cluster mode that is the daemon.
     inbound: Vec<(u64, u16)>,
 }
@@ -23,10 +23,11 @@ impl Sockets {
             matching.map(|socket| (socket.inode, socket.local_address.port()))
         };
         let listening: HashMap<u64, u16> = in_state(TcpState::Listen).collect();
- let ports: HashSet<&u16> = listening.values().collect();
+        let ports: HashSet<&u16> = listening.values().collect();
         let inbound = in_state(TcpState::Established).filter(|(_, port)| ports.contains(port));
         Sockets {
-            inbound: inbound.collect(), listening,
+            inbound: inbound.collect(),
+            listening,
         }
     }
 
@@ -49,7 +50,11 @@ impl Sockets {
     pub fn listening_ports(&self, processes: &[ProcessId]) -> Option<Vec<u16>> {
         let held = held_by(processes);
         // Every worker holds sockets to the daemon, so none means that its files cannot be read.
-        (!held.is_empty()).then(|| held.iter().filter_map(|inode| self.listening.get(inode).copied()).collect())
+        (!held.is_empty()).then(|| {
+            held.iter()
+                .filter_map(|inode| self.listening.get(inode).copied())
+                .collect()
+        })
     }
 }
 

@@ -15,10 +15,10 @@ pub use firmware::firmware_cloud;
 #[cfg(test)]
 pub use process_reader::Process;
 pub use process_reader::{command_line, one as process, variable};
-pub use users::{Account, account};
 pub use processes::{ProcessId, ProcessTable};
 pub use resources::{cpus, memory};
 pub use usage::{Sampler, Usage};
+pub use users::{Account, account};
 
 /// Where `/sys`, `/etc` and the cgroup files are read from. A container can mount its host's elsewhere.
 pub fn root() -> PathBuf {

@@ -72,7 +72,10 @@ mod system {
         let boot_time = System::boot_time().unwrap_or_default();
         let running = system.processes().iter().filter(|(pid, process)| {
             pid.as_u32() != 0
-                && !matches!(process.status(), ProcessStatus::Zombie | ProcessStatus::Dead)
+                && !matches!(
+                    process.status(),
+                    ProcessStatus::Zombie | ProcessStatus::Dead
+                )
         });
         running
             .map(|(pid, process)| Process {
@@ -97,7 +100,9 @@ mod system {
         let pid = Pid::from_u32(pid);
         let details = ProcessRefreshKind::nothing().with_cmd(UpdateKind::Always);
         let system = read(ProcessesToUpdate::Some(&[pid]), details);
-        let words = system.process(pid).map(|found| found.cmd().join(" ".as_ref()));
+        let words = system
+            .process(pid)
+            .map(|found| found.cmd().join(" ".as_ref()));
         words.unwrap_or_default().to_string_lossy().into()
     }
 

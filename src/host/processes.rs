@@ -105,7 +105,10 @@ impl ProcessTable {
         if !leader.is_of_this_boot() || self.0.iter().any(is_anothers) {
             return Vec::new();
         }
-        let members = self.0.iter().filter(|process| process.session == leader.pid);
+        let members = self
+            .0
+            .iter()
+            .filter(|process| process.session == leader.pid);
         self.trees(members.map(|process| &process.id))
     }
 }

@@ -14,12 +14,14 @@ pub fn account(user: Option<&str>, group: Option<&str>) -> Result<Option<Account
     if user.is_none() && group.is_none() {
         return Ok(None);
     }
-    let unknown = |kind, name| format!("this host has no {kind} {name:?}; check the app's uid and gid");
+    let unknown =
+        |kind, name| format!("this host has no {kind} {name:?}; check the app's uid and gid");
     let named_user = |name| Some(User::from_name(name).ok()??.uid.as_raw());
     let named_group = |name| Some(Group::from_name(name).ok()??.gid.as_raw());
     let uid = match user {
-        Some(name) => (name.parse().ok().or_else(|| named_user(name)))
-            .ok_or_else(|| unknown("user", name))?,
+        Some(name) => {
+            (name.parse().ok().or_else(|| named_user(name))).ok_or_else(|| unknown("user", name))?
+        }
         None => geteuid().as_raw(),
     };
     let gid = match group {

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use super::{Cause, Facts, Stage, Target, Transition};
 use crate::time::{Moment, seconds};
 
-
 /// After this long, an API that keeps saying "in service" outweighs the metadata.
 const CONTRADICTION: Duration = seconds(60);
 /// A hook holds the instance at least this long, so one failed poll need not start the drain.
@@ -95,7 +94,7 @@ impl Departure {
                     Duration::ZERO
                 };
                 // A delay that is unknown may be none at all, and a late drain is no drain.
- let end = self.since + delay.unwrap_or_default().max(least);
+                let end = self.since + delay.unwrap_or_default().max(least);
                 if now + facts.stop_budget >= end {
                     self.must_drain = true;
                     self.deadline =

@@ -99,10 +99,10 @@ pub struct Balancing {
     /// Whether there are any that we cannot.
     pub others: bool,
     /// A Network Load Balancer opens new connections for minutes after a deregistration.
- pub has_network_balancer: bool,
- /// Whether the group replaces an instance that fails their health checks.
- pub replaces_unhealthy: bool,
- /// The cloud drains them at least this long at scale-in: the longest delay that could be read.
+    pub has_network_balancer: bool,
+    /// Whether the group replaces an instance that fails their health checks.
+    pub replaces_unhealthy: bool,
+    /// The cloud drains them at least this long at scale-in: the longest delay that could be read.
     pub delay: Option<Duration>,
     /// Why the delay could not be read.
     pub delay_fault: Option<String>,
@@ -147,7 +147,9 @@ impl Facts {
 
     /// Whether a balancer sends requests here, or cannot be ruled out.
     pub fn may_be_balanced(&self) -> bool {
-        let in_group = self.last_stage().map_or(self.target.is_some(), |stage| stage != Stage::Outside);
+        let in_group = self
+            .last_stage()
+            .map_or(self.target.is_some(), |stage| stage != Stage::Outside);
         in_group && self.balancing.as_ref().is_none_or(Balancing::exists)
     }
 

@@ -61,8 +61,8 @@ pub struct Hook {
     pub id: String,
     pub transition: Transition,
     pub timeout: Duration,
- /// No heartbeat holds the instance for longer.
- pub longest_hold: Option<Duration>,
+    /// No heartbeat holds the instance for longer.
+    pub longest_hold: Option<Duration>,
     pub default_result: Verdict,
     /// A notification target suggests that something else consumes the hook.
     pub notifies: bool,
@@ -75,7 +75,10 @@ impl Hook {
         Hook {
             name: name.to_owned(),
             id: String::new(),
-            transition, timeout, longest_hold: None, default_result,
+            transition,
+            timeout,
+            longest_hold: None,
+            default_result,
             notifies: false,
         }
     }
@@ -92,8 +95,8 @@ pub struct HookChoice {
     pub ours: Vec<Hook>,
     /// Why a hook that the user may expect us to complete is left alone.
     pub doubt: Option<String>,
- /// Whether ours is only the one hook that is not known to be somebody else's.
- pub is_guess: bool,
+    /// Whether ours is only the one hook that is not known to be somebody else's.
+    pub is_guess: bool,
 }
 
 impl HookChoice {
@@ -101,8 +104,13 @@ impl HookChoice {
     pub fn warning(&self) -> Option<(String, String)> {
         let name = &self.ours.first().filter(|_| self.is_guess)?.name;
         Some((
-            format!("terminate_hook is auto and takes {name:?}, which may belong to an EventBridge rule or a Lambda function"),
-            format!("pm2 set pm2-lifecycle-rs:terminate_hook {} if it is ours, and off if not", shell_quoted(name)),
+            format!(
+                "terminate_hook is auto and takes {name:?}, which may belong to an EventBridge rule or a Lambda function"
+            ),
+            format!(
+                "pm2 set pm2-lifecycle-rs:terminate_hook {} if it is ours, and off if not",
+                shell_quoted(name)
+            ),
         ))
     }
 }
@@ -146,7 +154,8 @@ pub fn choose_hooks(
                 .iter()
                 .map(|name| Hook::named(name, transition))
                 .collect(),
-            ..HookChoice::default() },
+            ..HookChoice::default()
+        },
         HookSetting::Named(names) => {
             // Letter case is forgiven only where it cannot pick out a second hook.
             let find = |name: &String| {
@@ -164,14 +173,17 @@ pub fn choose_hooks(
                 )
             });
             HookChoice {
-                ours: names.iter().filter_map(find).collect(), doubt, is_guess: false,
+                ours: names.iter().filter_map(find).collect(),
+                doubt,
+                is_guess: false,
             }
         }
         HookSetting::Auto => {
             let mut ours = those(&|hook| hook.name.to_lowercase().starts_with("pm2"));
             let unclaimed = those(&|hook| !hook.is_another_services() && !hook.notifies);
-            let is_guess = ours.is_empty() && transition == Transition::Terminate && unclaimed.len() == 1;
- if is_guess {
+            let is_guess =
+                ours.is_empty() && transition == Transition::Terminate && unclaimed.len() == 1;
+            if is_guess {
                 ours = unclaimed;
             }
             let doubt = (ours.is_empty() && !candidates.is_empty()).then(|| {
@@ -180,7 +192,11 @@ pub fn choose_hooks(
                     advice()
                 )
             });
-            HookChoice { ours, doubt, is_guess }
+            HookChoice {
+                ours,
+                doubt,
+                is_guess,
+            }
         }
     }
 }

@@ -105,9 +105,10 @@ pub struct Drain {
 }
 
 impl Drain {
- /// Only this one may cut an app's grace short.
- pub fn cloud_deadline(&self) -> Option<Moment> { self.cloud_bound }
-
+    /// Only this one may cut an app's grace short.
+    pub fn cloud_deadline(&self) -> Option<Moment> {
+        self.cloud_bound
+    }
 
     pub fn deadline(&self) -> Moment {
         self.cloud_bound
@@ -341,7 +342,12 @@ impl Machine {
             .as_ref()
             .filter(|wait| wait.transition == Transition::Terminate)?;
         let ours = rules.our_hooks(facts, wait.transition);
- if !ours.is_empty() { let limits = ours.iter().filter_map(|hook| Some(wait.since + hook.longest_hold?)); return limits.chain(wait.expires()).min(); }
+        if !ours.is_empty() {
+            let limits = ours
+                .iter()
+                .filter_map(|hook| Some(wait.since + hook.longest_hold?));
+            return limits.chain(wait.expires()).min();
+        }
         let others = facts
             .hooks
             .iter()

@@ -8,10 +8,9 @@ mod machine;
 mod notice;
 
 mod readiness;
+
 #[cfg(test)]
-mod simulation;
-#[cfg(test)]
-mod tests;
+pub mod tests;
 mod wait;
 
 pub use barrier::{Barrier, Peer, batch_barrier};

@@ -29,8 +29,7 @@ pub struct AppHealth {
 
 /// `None` when the instance is ready. `missing` is a required app that does not exist.
 pub fn unready_reason(apps: &[AppHealth], missing: Option<&String>) -> Option<String> {
-    if let Some(missing) = missing
-    {
+    if let Some(missing) = missing {
         return Some(format!("the required app {missing:?} does not exist"));
     }
     if apps.iter().all(|app| matches!(app.health, Health::Stopped)) {

@@ -121,8 +121,13 @@ fn apps_serve_until_the_wait_state() {
 #[test]
 fn without_the_api_the_drain_ends_with_the_deregistration_delay() {
     let mut story = Story::in_service();
-    story.facts.balancing = Some(Balancing { delay: Some(seconds(300)), ..Balancing::default() });
- story.facts.api_answers = false; assert_eq!( story.target(Target::Terminated).phase_after(0),
+    story.facts.balancing = Some(Balancing {
+        delay: Some(seconds(300)),
+        ..Balancing::default()
+    });
+    story.facts.api_answers = false;
+    assert_eq!(
+        story.target(Target::Terminated).phase_after(0),
         Phase::Leaving
     );
     assert_eq!(story.phase_after(289), Phase::Leaving);

@@ -74,7 +74,7 @@ pub struct App {
     pub shares_name: bool,
     pub is_module: bool,
     pub is_cluster: bool,
- pub is_node: bool,
+    pub is_node: bool,
     /// The package manager that PM2 runs in place of the app itself.
     pub wrapper: Option<&'static str>,
     pub kill_timeout: Duration,

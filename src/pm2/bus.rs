@@ -31,7 +31,8 @@ pub async fn follow_output<F: FnMut(u64, &str)>(
         while let Ok(parts) = frame::read(&mut bus).await {
             if let [event, body] = parts.as_slice()
                 && event.starts_with(b"s:log:")
-                && let Ok(output) = serde_json::from_slice::<Output>(body.get(2..).unwrap_or_default())
+                && let Ok(output) =
+                    serde_json::from_slice::<Output>(body.get(2..).unwrap_or_default())
             {
                 take(output.process.pm_id, &output.data);
             }

@@ -143,7 +143,13 @@ impl Pm2 {
     pub async fn list(&self) -> Result<Vec<App>, Pm2Error> {
         const ATTEMPT: &str = "list its processes";
         if self.defaults.get().is_none() {
-            let report = self.call(ATTEMPT, "getReport", json!([{}]), LIST_TIMEOUT, Defaults::read);
+            let report = self.call(
+                ATTEMPT,
+                "getReport",
+                json!([{}]),
+                LIST_TIMEOUT,
+                Defaults::read,
+            );
             self.defaults.set(Some(report.await?));
         }
         let identify = |pid| {
@@ -163,8 +169,13 @@ impl Pm2 {
 
     pub async fn add(&self, app: &App, new: &NewWorker) -> Result<(), Pm2Error> {
         let entry = app.entry_for(new, format!("{}:{}", self.daemon_pid, Time::now().0));
-        self.change("add a worker", "prepare", json!([entry]), app.listen_timeout)
-            .await
+        self.change(
+            "add a worker",
+            "prepare",
+            json!([entry]),
+            app.listen_timeout,
+        )
+        .await
     }
 
     /// A watcher outlives its worker unless it is closed first, and would go on restarting the app.

@@ -133,8 +133,11 @@ impl Entry<'_> {
                 directory: fields.text("pm_cwd"),
                 script: fields.text("pm_exec_path"),
             },
-            logs: ["pm_log_path", "pm_out_log_path", "pm_err_log_path"].into_iter().filter_map(|key| Some((key, fields.get(key)?))).collect(),
- token: fields.get(TOKEN_KEY),
+            logs: ["pm_log_path", "pm_out_log_path", "pm_err_log_path"]
+                .into_iter()
+                .filter_map(|key| Some((key, fields.get(key)?)))
+                .collect(),
+            token: fields.get(TOKEN_KEY),
             metrics: fields.metrics(),
         })
     }
@@ -149,10 +152,11 @@ impl Entry<'_> {
             is_module: fields.get("pmx_module") == Some(true),
             is_cluster: fields.text("exec_mode") == "cluster_mode",
             is_node: fields.text("exec_interpreter").contains("node"),
- wrapper: self.wrapper(),
+            wrapper: self.wrapper(),
             kill_timeout,
             has_own_kill_timeout: kill_timeout != Defaults::default().kill_timeout,
-            treekill: fields.get("treekill") == Some(true) && fields.get("shutdown_with_message") != Some(true),
+            treekill: fields.get("treekill") == Some(true)
+                && fields.get("shutdown_with_message") != Some(true),
             listen_timeout: timeout("listen_timeout").unwrap_or(defaults.listen_timeout),
             increment_var: fields.label("increment_var"),
             instances: fields.number("instances"),
@@ -237,9 +241,7 @@ mod tests {
 
     #[test]
     fn workers_are_ordered_by_the_apps_own_instance_variable() {
-        let entry = |id, number| {
-            json!({ "pm2_env": { "name": "a", "pm_id": id, "instance_var": "N", "N": number, "\"": 1 } })
-        };
+        let entry = |id, number| json!({ "pm2_env": { "name": "a", "pm_id": id, "instance_var": "N", "N": number, "\"": 1 } });
         let apps = listed(json!([entry(3, json!("1")), entry(9, json!(0))]));
         let ids: Vec<_> = apps[0].workers.iter().map(|worker| worker.id).collect();
         assert_eq!(ids, [9, 3]);

@@ -41,9 +41,8 @@ pub fn assign_ids(apps: &mut [App]) {
         };
         let own = &all[index].1;
         // An app that is really called "a/b" keeps that name.
-        let is_free = |level: &usize| {
-            rivals().all(|ids| ids[*level] != own[*level] && ids[0] != own[*level])
-        };
+        let is_free =
+            |level: &usize| rivals().all(|ids| ids[*level] != own[*level] && ids[0] != own[*level]);
         app.id = own[(0..3).find(is_free).unwrap_or(3)].clone();
         app.shares_name = rivals().any(|ids| ids[0] == own[0] && ids[1] == own[1]);
     }

@@ -12,4 +12,4 @@ pub use app::{App, Code, Worker, WorkerState};
 pub use bus::follow_output;
 pub use client::{Defaults, Pm2, Pm2Error};
 pub use identity::AppKey;
-pub use template::{ NewWorker, Purpose, is_pm2s_own};
+pub use template::{NewWorker, Purpose, is_pm2s_own};

@@ -104,9 +104,13 @@ impl App {
         let moved = |argument: &String| {
             let (flag, path) = argument.split_at(argument.find('/')?);
             let moved = Path::new(&code.directory).join(Path::new(path).strip_prefix(&old).ok()?);
-            (moved.exists() || moved.with_extension("js").exists()).then(|| format!("{flag}{}", moved.display()))
+            (moved.exists() || moved.with_extension("js").exists())
+                .then(|| format!("{flag}{}", moved.display()))
         };
-        self.node_args.iter().map(|argument| moved(argument).unwrap_or(argument.clone())).collect()
+        self.node_args
+            .iter()
+            .map(|argument| moved(argument).unwrap_or(argument.clone()))
+            .collect()
     }
 
     /// The argument of PM2's `prepare`. Its `duplicateProcessId` would number the worker among every app of this name,
@@ -120,19 +124,29 @@ impl App {
         };
         // With `instances`, PM2 would choose the numbers itself.
         let stale = ["pm_id", "created_at", "instances", "status", "exit_code"];
-        for key in stale.into_iter().chain(["prev_restart_delay", "_tree_pids", HOLD_KEY]) {
+        for key in stale
+            .into_iter()
+            .chain(["prev_restart_delay", "_tree_pids", HOLD_KEY])
+        {
             entry.remove(key);
             variables.remove(key);
         }
         let mut options = vec![
-            (self.template.fields().instance_variable(), json!(new.instance)),
+            (
+                self.template.fields().instance_variable(),
+                json!(new.instance),
+            ),
             (TOKEN_KEY.into(), json!(new.token)),
             ("autostart".into(), json!(true)),
             ("merge_logs".into(), json!(true)),
         ];
         options.extend((self.increment_var.clone()).zip(new.increment.map(Value::from)));
-        options.extend(new.logs.iter().map(|(key, path)| (key.to_string(), json!(path))));
- match &new.purpose {
+        options.extend(
+            new.logs
+                .iter()
+                .map(|(key, path)| (key.to_string(), json!(path))),
+        );
+        match &new.purpose {
             // The first worker's watcher restarts the whole app.
             Purpose::Growth => options.push(("watch".into(), json!(false))),
             Purpose::Replacement(code) => {
@@ -141,7 +155,7 @@ impl App {
                 options.push(("pm_exec_path".into(), json!(code.script)));
                 if entry.get("pm_cwd") != Some(&json!(code.directory)) {
                     options.push(("node_args".into(), json!(self.node_args_in(code))));
- let keys = ["pm_cwd", "cwd", "PWD"];
+                    let keys = ["pm_cwd", "cwd", "PWD"];
                     options.extend(keys.map(|key| (key.into(), json!(code.directory))));
                 }
             }

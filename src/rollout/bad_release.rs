@@ -16,13 +16,23 @@ pub struct BadRelease {
 
 impl BadRelease {
     pub fn of(app: &App, script: Option<PathBuf>) -> Self {
-        let workers = app.workers.iter().map(|worker| (worker.id, worker.generation));
-        BadRelease { script, workers: workers.collect() }
+        let workers = app
+            .workers
+            .iter()
+            .map(|worker| (worker.id, worker.generation));
+        BadRelease {
+            script,
+            workers: workers.collect(),
+        }
     }
 
     /// Not once the user has restarted the app, or a link leads to other code.
     pub fn still_holds(&self, app: &App, script: Option<PathBuf>) -> bool {
-        let mut known = self.workers.iter().filter_map(|(id, generation)| Some((app.worker(*id)?, *generation))).peekable();
+        let mut known = self
+            .workers
+            .iter()
+            .filter_map(|(id, generation)| Some((app.worker(*id)?, *generation)))
+            .peekable();
         script == self.script
             && known.peek().is_some()
             && known.all(|(worker, generation)| [generation, 0].contains(&worker.generation))

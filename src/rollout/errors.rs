@@ -26,7 +26,12 @@ impl Baseline {
             failed as f64 / answered.max(1) as f64
         };
         // An outage that began just now shows only in the first, and a rare fault only in the second.
-        let lately = rate(|[first, last]| (last.0.saturating_sub(first.0), last.1.saturating_sub(first.1)));
+        let lately = rate(|[first, last]| {
+            (
+                last.0.saturating_sub(first.0),
+                last.1.saturating_sub(first.1),
+            )
+        });
         let usual = lately.max(rate(|[_, last]| last));
 
         let answered: u64 = new.iter().map(|(_, pulse)| pulse.answered).sum();
@@ -55,7 +60,9 @@ fn only_a_clear_excess_counts_and_chance_never_makes_one() {
             }
             pulses[0].answered += 1000 * u64::from(pulses[0].answered == 50);
             pulses[0].failed += (1000.0 * old_rate) as u64 * u64::from(pulses[1].answered == 50);
-            baseline.excess(&[(0, pulses[0])], &[(1, pulses[1])]).is_some()
+            baseline
+                .excess(&[(0, pulses[0])], &[(1, pulses[1])])
+                .is_some()
         })
     };
     for _ in 0..50 {

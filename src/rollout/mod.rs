@@ -120,7 +120,10 @@ impl Rollout {
             is_reported: false,
             candidate: None,
             retiring: None,
-            passing: Passing { is_attended: true, ..Passing::default() },
+            passing: Passing {
+                is_attended: true,
+                ..Passing::default()
+            },
         }
     }
 
@@ -130,7 +133,10 @@ impl Rollout {
     }
 
     pub fn is_new(&self, worker: &Worker) -> bool {
-        worker.token.as_ref().is_some_and(|token| token.starts_with(&self.pass))
+        worker
+            .token
+            .as_ref()
+            .is_some_and(|token| token.starts_with(&self.pass))
     }
 
     pub fn cancel(&mut self, reason: &str) {
@@ -173,7 +179,11 @@ impl Rollout {
         let Some(app) = seen.app else {
             self.cancel("the app was deleted");
             let may_return = !self.passing.is_attended && now.since(changed_at) < LONGEST_ABSENCE;
-            return if is_settled && !may_return { self.finish() } else { Vec::new() };
+            return if is_settled && !may_return {
+                self.finish()
+            } else {
+                Vec::new()
+            };
         };
         if let Some((outcome, reason)) = self.disturbance(app, seen) {
             self.end(outcome, reason);
@@ -190,12 +200,21 @@ impl Rollout {
             return Vec::new();
         }
         if let Some(worker) = candidate {
-            let is_hung = seen.pulses.get(&worker.id).is_none_or(|pulse| pulse.silent_for >= trial::SILENCE);
-            return self.call(Action::Discard(worker.id, worker.process.clone().filter(|_| is_hung)));
+            let is_hung = seen
+                .pulses
+                .get(&worker.id)
+                .is_none_or(|pulse| pulse.silent_for >= trial::SILENCE);
+            return self.call(Action::Discard(
+                worker.id,
+                worker.process.clone().filter(|_| is_hung),
+            ));
         }
         self.candidate = None;
         if let Some(instance) = self.retiring {
-            let old = app.workers.iter().find(|worker| worker.instance == instance && !self.is_new(worker));
+            let old = app
+                .workers
+                .iter()
+                .find(|worker| worker.instance == instance && !self.is_new(worker));
             if let Some(old) = old {
                 return self.call(Action::Retire(old.id));
             }
@@ -210,30 +229,53 @@ impl Rollout {
         for worker in &app.workers {
             let is_new = self.is_new(worker);
             let counts = (worker.generation, worker.restarts);
-            let (generation, restarts) = *self.passing.first_seen.entry(worker.id).or_insert(counts);
+            let (generation, restarts) =
+                *self.passing.first_seen.entry(worker.id).or_insert(counts);
             let is_stopping = matches!(worker.state, WorkerState::Stopping | WorkerState::Stopped);
             let is_renewed = worker.generation != generation && worker.generation != 0;
             if !is_new && self.retiring == Some(worker.instance) {
                 continue;
             } else if is_renewed || is_stopping && !is_new {
-                return Some((RolloutOutcome::Cancelled, "somebody stopped or restarted the app".into()));
+                return Some((
+                    RolloutOutcome::Cancelled,
+                    "somebody stopped or restarted the app".into(),
+                ));
             } else if is_new && !self.is_candidate(worker) {
-                let is_hung = seen.pulses.get(&worker.id).is_some_and(|pulse| pulse.silent_for >= trial::HANG);
+                let is_hung = seen
+                    .pulses
+                    .get(&worker.id)
+                    .is_some_and(|pulse| pulse.silent_for >= trial::HANG);
                 failure = failure
-                    .or((worker.restarts > restarts || worker.state != WorkerState::Online).then_some("a new worker crashed"))
+                    .or(
+                        (worker.restarts > restarts || worker.state != WorkerState::Online)
+                            .then_some("a new worker crashed"),
+                    )
                     .or(is_hung.then_some("a new worker hung"));
             }
         }
         let pulses = |of_new: bool| -> Vec<_> {
-            let workers = app.workers.iter().filter(|worker| self.is_new(worker) == of_new);
-            workers.filter_map(|worker| Some((worker.id, *seen.pulses.get(&worker.id)?))).collect()
+            let workers = app
+                .workers
+                .iter()
+                .filter(|worker| self.is_new(worker) == of_new);
+            workers
+                .filter_map(|worker| Some((worker.id, *seen.pulses.get(&worker.id)?)))
+                .collect()
         };
         let (old, new) = (pulses(false), pulses(true));
         let excess = self.passing.errors.excess(&old, &new);
-        Some((RolloutOutcome::Refused, failure.map(str::to_owned).or(excess)?))
+        Some((
+            RolloutOutcome::Refused,
+            failure.map(str::to_owned).or(excess)?,
+        ))
     }
 
-    fn act_on(&mut self, finding: Finding, candidate: Option<&Worker>, is_settled: bool) -> Vec<Action> {
+    fn act_on(
+        &mut self,
+        finding: Finding,
+        candidate: Option<&Worker>,
+        is_settled: bool,
+    ) -> Vec<Action> {
         match (finding, candidate) {
             (Finding::Probe(process), _) => return vec![Action::Probe(process)],
             (Finding::Proved(_), _) if self.order.check_only => {
@@ -247,12 +289,17 @@ impl Rollout {
                 (self.candidate, self.passing.trial) = (None, None);
                 self.retiring = Some(worker.instance);
                 self.replaced += usize::from(!self.is_going_back);
-                return vec![Action::Tell(format!("stopping the old worker {}", worker.instance))];
+                return vec![Action::Tell(format!(
+                    "stopping the old worker {}",
+                    worker.instance
+                ))];
             }
             (Finding::Failed(reason), _) if self.is_going_back => {
                 (self.order.previous, self.passing.trial) = (None, None);
                 if let Some((_, Some(outcome))) = &mut self.outcome {
-                    *outcome = format!("{outcome}; going back failed too, since {reason}, so both releases are running");
+                    *outcome = format!(
+                        "{outcome}; going back failed too, since {reason}, so both releases are running"
+                    );
                 }
             }
             (Finding::Failed(reason), _) => self.end(RolloutOutcome::Refused, reason),
@@ -265,16 +312,23 @@ impl Rollout {
     fn go_on(&mut self, app: &App, seen: &Snapshot, now: Moment) -> Vec<Action> {
         let (code, old) = match (&self.outcome, self.order.previous.clone()) {
             (None, _) => {
-                let is_due = |worker: &&Worker| !self.is_new(worker) && self.order.only.is_none_or(|only| only == worker.instance);
+                let is_due = |worker: &&Worker| {
+                    !self.is_new(worker)
+                        && self.order.only.is_none_or(|only| only == worker.instance)
+                };
                 (self.order.code.clone(), app.workers.iter().rfind(is_due))
             }
-            (Some((RolloutOutcome::Refused | RolloutOutcome::Cancelled, _)), Some(previous)) => {
-                (previous, app.workers.iter().rfind(|worker| worker.code == self.order.code))
-            }
+            (Some((RolloutOutcome::Refused | RolloutOutcome::Cancelled, _)), Some(previous)) => (
+                previous,
+                app.workers
+                    .iter()
+                    .rfind(|worker| worker.code == self.order.code),
+            ),
             _ => return self.finish(),
         };
         let Some(old) = old else {
-            self.outcome.get_or_insert((RolloutOutcome::RolledOut, None));
+            self.outcome
+                .get_or_insert((RolloutOutcome::RolledOut, None));
             return self.finish();
         };
         if seen.is_draining {
@@ -290,9 +344,19 @@ impl Rollout {
         }
         let token = format!("{}.{}", self.pass, now.0);
         let is_first = self.replaced == 0 && !self.is_going_back;
-        self.passing.trial = Some(Trial::begin(if is_first { self.order.watch } else { Duration::ZERO }, now));
+        self.passing.trial = Some(Trial::begin(
+            if is_first {
+                self.order.watch
+            } else {
+                Duration::ZERO
+            },
+            now,
+        ));
         self.candidate = Some(token.clone());
-        actions.push(Action::Tell(format!("starting a new worker {}, which gets no traffic yet", old.instance)));
+        actions.push(Action::Tell(format!(
+            "starting a new worker {}, which gets no traffic yet",
+            old.instance
+        )));
         actions.extend(self.call(Action::Add(NewWorker {
             instance: old.instance,
             increment: old.increment,

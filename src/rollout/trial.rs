@@ -60,7 +60,13 @@ impl Trial {
     }
 
     /// `is_missing` when PM2 should list the worker by now, and does not.
-    pub fn step(&mut self, order: &Order, candidate: Option<(&Worker, Option<&Pulse>)>, is_missing: bool, now: Moment) -> Finding {
+    pub fn step(
+        &mut self,
+        order: &Order,
+        candidate: Option<(&Worker, Option<&Pulse>)>,
+        is_missing: bool,
+        now: Moment,
+    ) -> Finding {
         let failed = |what: &str| Finding::Failed(format!("the new worker {what}"));
         let is_late = self.admitted_at.is_none() && now.since(self.began) >= order.timeout;
         let too_late = |what: &str| failed(&format!("{what} within {}", spoken(order.timeout)));
@@ -78,7 +84,11 @@ impl Trial {
         }
         self.process.clone_from(&worker.process);
         let (Some(process), Some(pulse)) = (self.process.clone(), pulse) else {
-            return if is_late { too_late("hung as it started, or does not load the preload: it made no report") } else { Finding::Undecided };
+            return if is_late {
+                too_late("hung as it started, or does not load the preload: it made no report")
+            } else {
+                Finding::Undecided
+            };
         };
 
         let is_turning = pulse.silent_for < SILENCE;
@@ -88,9 +98,19 @@ impl Trial {
             }
             match (&self.failure, self.serving_since) {
                 _ if pulse.silent_for >= HANG => return failed("hung once it had traffic"),
-                (Some(failure), _) => return failed(&format!("failed its probe once it had traffic: {failure}")),
-                (_, None) if now.since(admitted_at) > ADMISSION_PATIENCE => return failed("could not join the app's port"),
-                (_, Some(since)) if now.since(since) >= self.watch && is_turning && self.next_probe.is_some() => return Finding::Serves,
+                (Some(failure), _) => {
+                    return failed(&format!("failed its probe once it had traffic: {failure}"));
+                }
+                (_, None) if now.since(admitted_at) > ADMISSION_PATIENCE => {
+                    return failed("could not join the app's port");
+                }
+                (_, Some(since))
+                    if now.since(since) >= self.watch
+                        && is_turning
+                        && self.next_probe.is_some() =>
+                {
+                    return Finding::Serves;
+                }
                 _ => {}
             }
         } else {
@@ -98,7 +118,8 @@ impl Trial {
                 true => self.passes >= PASSES_NEEDED,
                 false => now.since(worker.started_at) >= order.warmup,
             };
-            if has_passed && is_turning && pulse.is_listening && worker.state == WorkerState::Online {
+            if has_passed && is_turning && pulse.is_listening && worker.state == WorkerState::Online
+            {
                 self.admitted_at = Some(now);
                 return Finding::Proved(process);
             } else if is_late {
@@ -110,7 +131,13 @@ impl Trial {
                 };
             }
         }
-        let is_due = order.is_probed && pulse.is_listening && self.next_probe.take_if(|at| now >= *at).is_some();
-        if is_due { Finding::Probe(process) } else { Finding::Undecided }
+        let is_due = order.is_probed
+            && pulse.is_listening
+            && self.next_probe.take_if(|at| now >= *at).is_some();
+        if is_due {
+            Finding::Probe(process)
+        } else {
+            Finding::Undecided
+        }
     }
 }

@@ -60,14 +60,18 @@ impl Guard {
     /// `is_adding` while PM2 has yet to answer.
     pub fn judge(&mut self, apps: &Apps, is_adding: bool) -> Finding {
         let all = apps.all.iter().flat_map(|managed| &managed.app.workers);
-        let ours = all.filter(|worker| worker.token.as_ref() == Some(&self.token) && worker.is_active());
+        let ours =
+            all.filter(|worker| worker.token.as_ref() == Some(&self.token) && worker.is_active());
         let ours: Vec<u64> = ours.map(|worker| worker.id).collect();
         if apps.asked_at < self.began || ours.is_empty() && is_adding {
             return Finding::TooEarly;
         }
         let listed_at = *self.listed_at.get_or_insert(apps.asked_at);
         let states = || {
-            let state = |id: &u64| apps.worker(*id).map_or(WorkerState::Stopped, |(_, worker)| worker.state);
+            let state = |id: &u64| {
+                apps.worker(*id)
+                    .map_or(WorkerState::Stopped, |(_, worker)| worker.state)
+            };
             self.originals.iter().map(state)
         };
         if states().all(|state| state == WorkerState::Stopped) {
@@ -91,15 +95,33 @@ mod tests {
 
     fn worker(id: u64, state: WorkerState) -> Worker {
         let token = (id > 9).then(|| "step".to_owned());
-        Worker { id, instance: id, state, token, ..Worker::default() }
+        Worker {
+            id,
+            instance: id,
+            state,
+            token,
+            ..Worker::default()
+        }
     }
 
     #[test]
     fn a_new_worker_takes_the_lowest_free_number_and_value() {
-        let with_port = |id, port| Worker { increment: Some(port), ..worker(id, Online) };
-        let app = app_with(vec![with_port(0, 3000), with_port(2, 3001), with_port(3, 3003)]);
-        let taken = new_workers(&app, 2, "step").into_iter().map(|new| (new.instance, new.increment));
-        assert_eq!(taken.collect::<Vec<_>>(), [(1, Some(3002)), (4, Some(3004))]);
+        let with_port = |id, port| Worker {
+            increment: Some(port),
+            ..worker(id, Online)
+        };
+        let app = app_with(vec![
+            with_port(0, 3000),
+            with_port(2, 3001),
+            with_port(3, 3003),
+        ]);
+        let taken = new_workers(&app, 2, "step")
+            .into_iter()
+            .map(|new| (new.instance, new.increment));
+        assert_eq!(
+            taken.collect::<Vec<_>>(),
+            [(1, Some(3002)), (4, Some(3004))]
+        );
     }
 
     #[test]
@@ -107,15 +129,42 @@ mod tests {
         let after = |states: &[Option<WorkerState>]| {
             let mut guard = Guard::new(&app_with(vec![worker(0, Online)]), "step", Moment(0));
             let judge = |(second, state): (usize, &Option<WorkerState>)| {
-                let workers = state.map(|state| worker(0, state)).into_iter().chain([worker(10, Online)]);
-                guard.judge(&listing(vec![app_with(workers.collect())], Moment(second as i64 * 1000)), false)
+                let workers = state
+                    .map(|state| worker(0, state))
+                    .into_iter()
+                    .chain([worker(10, Online)]);
+                guard.judge(
+                    &listing(
+                        vec![app_with(workers.collect())],
+                        Moment(second as i64 * 1000),
+                    ),
+                    false,
+                )
             };
-            states.iter().enumerate().map(judge).find(|finding| *finding != Finding::TooEarly)
+            states
+                .iter()
+                .enumerate()
+                .map(judge)
+                .find(|finding| *finding != Finding::TooEarly)
         };
         let overruled = Some(Finding::Overruled(vec![10]));
         assert_eq!(after(&[Some(Online), None]), overruled);
-        assert_eq!(after(&[Some(Stopping), Some(Stopping), Some(Stopping), Some(Stopped)]), overruled);
-        assert_eq!(after(&[Some(Stopping), Some(Launching), Some(Online)]), Some(Finding::Stands));
-        assert_eq!(after(&[Some(Online), Some(Online), Some(Online), None]), Some(Finding::Stands));
+        assert_eq!(
+            after(&[
+                Some(Stopping),
+                Some(Stopping),
+                Some(Stopping),
+                Some(Stopped)
+            ]),
+            overruled
+        );
+        assert_eq!(
+            after(&[Some(Stopping), Some(Launching), Some(Online)]),
+            Some(Finding::Stands)
+        );
+        assert_eq!(
+            after(&[Some(Online), Some(Online), Some(Online), None]),
+            Some(Finding::Stands)
+        );
     }
 }

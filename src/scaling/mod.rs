@@ -2,15 +2,15 @@
 
 pub mod growth;
 mod peak;
-mod proposal;
-pub mod rebalance;
-pub mod tune;
 mod policy;
+mod proposal;
 mod reason;
+pub mod rebalance;
 mod replay;
 #[cfg(test)]
 mod tests;
 pub mod trace;
+pub mod tune;
 
 pub use policy::{Limits, Load, Policy, is_host_busy, spare_memory};
 pub use proposal::Proposal;

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Proposal, Reason};
 use super::peak::Peak;
+use super::{Proposal, Reason};
 use crate::settings::ScalingRules;
 use crate::time::{Moment, seconds};
 
@@ -26,8 +26,8 @@ const SHRINK_HEADROOM: f64 = 1.0 / 4.0;
 pub struct Load {
     pub workers: usize,
     pub warm: usize,
- /// Those whose event loop is not turning, so that their CPU is no evidence of load.
- pub silent: usize,
+    /// Those whose event loop is not turning, so that their CPU is no evidence of load.
+    pub silent: usize,
     pub total: f64,
     pub hottest: f64,
 }
@@ -91,8 +91,10 @@ pub struct Policy {
     streaks: Streaks,
     #[serde(skip)]
     peak: Peak,
- /// Of the workers that the signals have proposed.
- #[serde(skip)] signal_peak: Peak, }
+    /// Of the workers that the signals have proposed.
+    #[serde(skip)]
+    signal_peak: Peak,
+}
 
 #[derive(Clone, Debug, Default)]
 struct Streaks {
@@ -108,10 +110,14 @@ struct Streaks {
 
 impl Policy {
     /// `others` are the proposals of the app's signals and schedule.
- pub fn advise(&mut self, load: &Load, others: &[Proposal],
+    pub fn advise(
+        &mut self,
+        load: &Load,
+        others: &[Proposal],
         rules: &ScalingRules,
         limits: &Limits,
-        now: Moment) -> Proposal {
+        now: Moment,
+    ) -> Proposal {
         // Across a reboot only the wall clock carries these, and it may have been set back.
         for time in [
             &mut self.last_growth,
@@ -124,14 +130,29 @@ impl Policy {
             *time = now.min(*time);
         }
         self.watched_since.get_or_insert(now);
-        
+
         let own = self.own_proposal(load, rules, limits, now);
-        let numbered = others.iter().enumerate().map(|(index, other)| Proposal { source: Some(index), ..*other });
+        let numbered = others.iter().enumerate().map(|(index, other)| Proposal {
+            source: Some(index),
+            ..*other
+        });
         // Of equals, one that cannot be read explains most, and CPU least.
-        let weight = |proposal: &Proposal| (proposal.workers, proposal.reason == Reason::SignalUnreadable, proposal.source.is_some());
+        let weight = |proposal: &Proposal| {
+            (
+                proposal.workers,
+                proposal.reason == Reason::SignalUnreadable,
+                proposal.source.is_some(),
+            )
+        };
         let winner = numbered.chain([own]).max_by_key(weight).unwrap_or(own);
         let signals = others.iter().filter(|other| other.reason == Reason::Signal);
-        match signals.map(|signal| signal.workers).max() { Some(most) => self.signal_peak.record(most as f64, rules.min_seconds_to_release_worker, now), None => self.signal_peak = Peak::default() }
+        match signals.map(|signal| signal.workers).max() {
+            Some(most) => {
+                self.signal_peak
+                    .record(most as f64, rules.min_seconds_to_release_worker, now)
+            }
+            None => self.signal_peak = Peak::default(),
+        }
 
         match winner.workers.cmp(&load.workers) {
             Ordering::Greater => self.grow(winner, load, rules, limits, now),
@@ -141,14 +162,24 @@ impl Policy {
     }
 
     /// CPU's, which keeps the present size unless the load has lasted; or the floor's.
-    fn own_proposal(&mut self, load: &Load, rules: &ScalingRules, limits: &Limits, now: Moment) -> Proposal {
+    fn own_proposal(
+        &mut self,
+        load: &Load,
+        rules: &ScalingRules,
+        limits: &Limits,
+        now: Moment,
+    ) -> Proposal {
         let hold = |reason| Proposal::new(load.workers, reason);
         let Some(mean) = load.mean() else {
             // A long request and a hang look alike until the worker is heard again, so the streaks wait.
             if load.silent == 0 {
                 self.forget_streaks();
             }
-            return hold(if load.silent == 0 { Reason::WarmingUp } else { Reason::Unhealthy });
+            return hold(if load.silent == 0 {
+                Reason::WarmingUp
+            } else {
+                Reason::Unhealthy
+            });
         };
         self.observe(load, mean, rules, now);
 
@@ -162,7 +193,9 @@ impl Policy {
                 _ if limits.is_host_busy => hold(Reason::HostBusy),
                 workers => Proposal::new(workers, Reason::Busy),
             }
-        } else if load.hottest >= rules.scale_cpu_threshold && (is_calm || load.hottest >= 2.0 * mean) {
+        } else if load.hottest >= rules.scale_cpu_threshold
+            && (is_calm || load.hottest >= 2.0 * mean)
+        {
             hold(Reason::Imbalance)
         } else if is_calm && load.workers == rules.floor() {
             hold(Reason::Floor)
@@ -227,8 +260,17 @@ impl Policy {
         seen.max(halfway_to_ceiling.min(BOLDEST_FACTOR * load.warm))
     }
 
-    fn grow(&self, wish: Proposal, load: &Load, rules: &ScalingRules, limits: &Limits, now: Moment) -> Proposal {
-        let is_paused = self.last_growth.is_some_and(|grew| now.since(grew) < rules.min_seconds_to_add_worker);
+    fn grow(
+        &self,
+        wish: Proposal,
+        load: &Load,
+        rules: &ScalingRules,
+        limits: &Limits,
+        now: Moment,
+    ) -> Proposal {
+        let is_paused = self
+            .last_growth
+            .is_some_and(|grew| now.since(grew) < rules.min_seconds_to_add_worker);
         let reason = if load.workers >= limits.ceiling {
             Reason::Ceiling
         } else if limits.room == 0 {
@@ -236,8 +278,14 @@ impl Policy {
         } else if is_paused {
             Reason::GrowPause
         } else {
-            let most = load.workers.saturating_add(longest_step(rules).min(limits.room)).min(limits.ceiling);
-            return Proposal { workers: wish.workers.min(most), ..wish };
+            let most = load
+                .workers
+                .saturating_add(longest_step(rules).min(limits.room))
+                .min(limits.ceiling);
+            return Proposal {
+                workers: wish.workers.min(most),
+                ..wish
+            };
         };
         wish.held(load.workers, reason)
     }

@@ -12,7 +12,11 @@ pub struct Proposal {
 
 impl Proposal {
     pub fn new(workers: usize, reason: Reason) -> Self {
-        Proposal { workers, reason, source: None }
+        Proposal {
+            workers,
+            reason,
+            source: None,
+        }
     }
 
     /// One that cannot be read asks for the present size, and so lets nothing shrink.
@@ -25,6 +29,10 @@ impl Proposal {
 
     /// Keeps the size, for this reason.
     pub fn held(self, workers: usize, reason: Reason) -> Self {
-        Proposal { workers, reason, ..self }
+        Proposal {
+            workers,
+            reason,
+            ..self
+        }
     }
 }

@@ -35,7 +35,18 @@ pub enum Reason {
     ReleasePause,
     RecentPeak,
     BelowFloor,
-    Busy, Calm, SharedName, IncrementVar, Down, Unhealthy, RollingOut, BadRelease, Signal, SignalUnreadable, Schedule, }
+    Busy,
+    Calm,
+    SharedName,
+    IncrementVar,
+    Down,
+    Unhealthy,
+    RollingOut,
+    BadRelease,
+    Signal,
+    SignalUnreadable,
+    Schedule,
+}
 
 impl Reason {
     /// Whether the settings or the host rule scaling out, whatever the load.
@@ -43,7 +54,14 @@ impl Reason {
         use Reason::*;
         matches!(
             self,
-            Off | ForkMode | Ignored | Disabled | BadSetting | OtherScaler | DefaultCeiling | SharedName | IncrementVar
+            Off | ForkMode
+                | Ignored
+                | Disabled
+                | BadSetting
+                | OtherScaler
+                | DefaultCeiling
+                | SharedName
+                | IncrementVar
         )
     }
 

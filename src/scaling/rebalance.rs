@@ -35,7 +35,10 @@ impl Rebalancer {
     /// The workers that are to retire connections, each with the share.
     pub fn step(&mut self, listeners: &[Listener], now: Moment) -> Vec<(u32, f64)> {
         let is_new = |listener: &&Listener| !self.answered.contains_key(&listener.pid);
-        let has_newcomer = listeners.iter().filter(is_new).any(|new| now.since(new.born) < NEWCOMERS_AGE);
+        let has_newcomer = listeners
+            .iter()
+            .filter(is_new)
+            .any(|new| now.since(new.born) < NEWCOMERS_AGE);
         let retirements = if has_newcomer {
             // PM2 deals connections out in turn, so retiring all of them evens the load out in one go.
             self.rounds_left = MOST_ROUNDS;
@@ -49,25 +52,35 @@ impl Rebalancer {
         } else {
             return Vec::new();
         };
-        self.answered = listeners.iter().map(|listener| (listener.pid, listener.answered)).collect();
+        self.answered = listeners
+            .iter()
+            .map(|listener| (listener.pid, listener.answered))
+            .collect();
         self.next_round = now + ROUND;
         retirements
     }
 
     fn surpluses(&self, listeners: &[Listener]) -> Vec<(u32, f64)> {
         let load = |listener: &Listener| {
-            let before = self.answered.get(&listener.pid).copied().unwrap_or(listener.answered);
+            let before = self
+                .answered
+                .get(&listener.pid)
+                .copied()
+                .unwrap_or(listener.answered);
             listener.answered.saturating_sub(before) as f64
         };
         let mean = listeners.iter().map(load).sum::<f64>() / listeners.len() as f64;
-        let is_even = listeners.iter().all(|listener| (load(listener) - mean).abs() <= mean * TOLERATED_SPREAD);
+        let is_even = listeners
+            .iter()
+            .all(|listener| (load(listener) - mean).abs() <= mean * TOLERATED_SPREAD);
         if is_even || mean < FEWEST_REQUESTS {
             return Vec::new();
         }
         // What is retired comes back spread over all, so each must give up what it has above the idlest.
         let least = listeners.iter().map(load).fold(mean, f64::min);
         let busy = listeners.iter().filter(|listener| load(listener) > least);
-        busy.map(|listener| (listener.pid, 1.0 - least / load(listener))).collect()
+        busy.map(|listener| (listener.pid, 1.0 - least / load(listener)))
+            .collect()
     }
 }
 
@@ -75,7 +88,11 @@ impl Rebalancer {
 fn older_workers_retire_connections_until_the_load_is_about_even() {
     let mut rebalancer = Rebalancer::default();
     let mut at = |second: i64, answered: &[u64]| {
-        let listener = |(pid, answered): (usize, &u64)| Listener { pid: pid as u32, born: Moment(0), answered: *answered };
+        let listener = |(pid, answered): (usize, &u64)| Listener {
+            pid: pid as u32,
+            born: Moment(0),
+            answered: *answered,
+        };
         let listeners: Vec<_> = answered.iter().enumerate().map(listener).collect();
         rebalancer.step(&listeners, Moment(second * 1000))
     };

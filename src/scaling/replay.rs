@@ -12,7 +12,6 @@ const PEAK_PERCENTILE: f64 = 0.999;
 
 /// One entry a second in each series.
 pub struct Replay {
-    
     pub workers: Vec<u16>,
     pub serving: Vec<u16>,
     pub score: Score,
@@ -73,7 +72,8 @@ pub fn replay(demand: &[f64], cores: usize, rules: &ScalingRules) -> Replay {
         max_workers: workers.iter().copied().max().unwrap_or_default(),
         steps,
     };
-    Replay { workers,
+    Replay {
+        workers,
         serving,
         score,
     }

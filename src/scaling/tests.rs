@@ -12,7 +12,9 @@ const ROOMY: Limits = Limits {
 struct Story {
     policy: Policy,
     rules: ScalingRules,
-    limits: Limits, others: Vec<Proposal>, now: Moment,
+    limits: Limits,
+    others: Vec<Proposal>,
+    now: Moment,
 }
 
 impl Story {
@@ -20,7 +22,9 @@ impl Story {
         Story {
             policy: Policy::default(),
             rules: ScalingRules::default(),
-            limits: ROOMY, others: Vec::new(), now: Moment(0),
+            limits: ROOMY,
+            others: Vec::new(),
+            now: Moment(0),
         }
     }
 
@@ -168,7 +172,7 @@ fn any_load_and_settings_respect_the_bounds_the_pauses_and_max_step() {
             .flat_map(|level| vec![*level; random.usize(1..60)])
             .collect();
         let demand = in_cores(rates, 8.0);
- let Replay { workers, .. } = replay(&demand, 12, &rules);
+        let Replay { workers, .. } = replay(&demand, 12, &rules);
 
         let (mut last_growth, mut last_step) = (None::<usize>, 0);
         for second in (1..workers.len()).filter(|second| workers[*second] != workers[second - 1]) {
@@ -198,7 +202,10 @@ fn any_load_and_settings_respect_the_bounds_the_pauses_and_max_step() {
 #[test]
 fn the_largest_proposal_wins_within_the_ceiling_and_max_step() {
     let mut story = Story::new();
-    story.others = vec![Proposal::of_signal(Some(41.0), 10.0, 1), Proposal::new(3, Reason::Schedule)];
+    story.others = vec![
+        Proposal::of_signal(Some(41.0), 10.0, 1),
+        Proposal::new(3, Reason::Schedule),
+    ];
     assert_eq!(story.after(1, &[1.0]), (5, Reason::Signal));
     assert_eq!(story.after(2, &[100.0]), (8, Reason::Busy));
     story.limits.is_host_busy = true;
@@ -212,7 +219,10 @@ fn the_largest_proposal_wins_within_the_ceiling_and_max_step() {
 #[test]
 fn a_signal_that_cannot_be_read_shrinks_nothing_and_lets_the_others_grow() {
     let mut story = Story::new();
-    story.others = vec![Proposal::of_signal(None, 10.0, 4), Proposal::of_signal(Some(0.0), 10.0, 4)];
+    story.others = vec![
+        Proposal::of_signal(None, 10.0, 4),
+        Proposal::of_signal(Some(0.0), 10.0, 4),
+    ];
     assert_eq!(story.after(600, &[1.0; 4]), (4, Reason::SignalUnreadable));
     story.others[1] = Proposal::of_signal(Some(60.0), 10.0, 4);
     assert_eq!(story.after(1, &[1.0; 4]), (6, Reason::Signal));

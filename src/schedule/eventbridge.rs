@@ -5,7 +5,10 @@ pub fn advice(fields: &str) -> Option<String> {
     let inside = |name: &str| {
         let (function, rest) = fields.split_once('(')?;
         let argument = rest.strip_suffix(')')?.trim();
-        function.trim().eq_ignore_ascii_case(name).then_some(argument)
+        function
+            .trim()
+            .eq_ignore_ascii_case(name)
+            .then_some(argument)
     };
     // With seconds first, a question mark has no place in these two fields.
     let is_bare = matches!(

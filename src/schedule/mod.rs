@@ -23,8 +23,8 @@ const CLOCK_CORRECTION: Duration = seconds(3 * 3600);
 pub struct Schedule {
     cron: Cron,
     zone: TimeZone,
- pub fields: String,
- pub zone_name: String,
+    pub fields: String,
+    pub zone_name: String,
 }
 
 impl Schedule {
@@ -32,8 +32,13 @@ impl Schedule {
     pub fn parse(typed: &str, zone: Option<&str>) -> Result<Self, String> {
         let shown = excerpt(typed, 60);
         let (prefix, cron) = spelling::split_zone(typed);
-        if let Some((prefix, zone)) = prefix.zip(zone) && !prefix.eq_ignore_ascii_case(zone) {
-            return Err(format!("cron = {shown:?} names one time zone, and timezone = {:?} another; keep one of them", excerpt(zone, 60)));
+        if let Some((prefix, zone)) = prefix.zip(zone)
+            && !prefix.eq_ignore_ascii_case(zone)
+        {
+            return Err(format!(
+                "cron = {shown:?} names one time zone, and timezone = {:?} another; keep one of them",
+                excerpt(zone, 60)
+            ));
         }
         let zone = prefix.or(zone).unwrap_or("UTC");
         let parser = CronParser::builder()
@@ -46,7 +51,9 @@ impl Schedule {
         if let Some(advice) = eventbridge::advice(&fields) {
             return Err(format!("cron = {shown:?}: {advice}"));
         }
-        let refused = |cause: String| format!("cron = {shown:?}: {cause}; give five fields, or six with seconds first");
+        let refused = |cause: String| {
+            format!("cron = {shown:?}: {cause}; give five fields, or six with seconds first")
+        };
         let schedule = Schedule {
             cron: parser
                 .parse(&spelling::plain(&fields))
@@ -94,7 +101,7 @@ impl Schedule {
 /// One task's place in its schedule. The cursor only moves forward, so a step of the clock repeats no slot.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Agenda {
-    schedule: String,
+    pub schedule: String,
     /// Every slot up to here has been opened.
     pub cursor: Time,
     /// Due and not yet settled, oldest first.
@@ -106,7 +113,7 @@ impl Agenda {
     pub fn advance(&mut self, schedule: &Schedule, window: Duration, now: Time) -> Option<Time> {
         let corrected = self.cursor.since(now) > CLOCK_CORRECTION;
         let text = format!("{} {}", schedule.fields, schedule.zone_name);
- if self.schedule != text || corrected {
+        if self.schedule != text || corrected {
             // A task never runs merely because it is new or has changed.
             let cursor = if corrected { now } else { now.max(self.cursor) };
             *self = Agenda {
@@ -169,7 +176,9 @@ mod tests {
             let from = "2026-01-01T00:00:00Z";
             assert_eq!(slots(typed, from, 40), slots(plain, from, 40), "{typed}");
         }
-        let refusal = Schedule::parse("TZ=Asia/Tokyo 0 9 * * *", Some("UTC")).err().unwrap();
+        let refusal = Schedule::parse("TZ=Asia/Tokyo 0 9 * * *", Some("UTC"))
+            .err()
+            .unwrap();
         assert!(refusal.contains("keep one"), "{refusal}");
     }
 

@@ -7,8 +7,8 @@ use serde_json::Value;
 use url::Url;
 
 use super::block::{Block, Entries, Mistake, block, read_entries};
-use super::values::*;
 use super::signals::MOST_SIGNALS;
+use super::values::*;
 use super::{HealthRules, ScalingRules, ScheduledFloor, Settings, Signal};
 use crate::schedule::Schedule;
 use crate::text::excerpt;
@@ -73,11 +73,11 @@ pub struct AppSettings {
     /// The bad value that holds this app's scaling.
     pub scaling_fault: Option<String>,
     /// Whether the app has a `pm2_autoscale` block, and so has asked to be scaled.
- pub has_autoscale_block: bool,
- pub signals: Vec<Signal>,
- pub floors: Vec<ScheduledFloor>,
- pub health: HealthRules,
- pub lifecycle: Lifecycle,
+    pub has_autoscale_block: bool,
+    pub signals: Vec<Signal>,
+    pub floors: Vec<ScheduledFloor>,
+    pub health: HealthRules,
+    pub lifecycle: Lifecycle,
     /// The tasks that can run; the others are in `mistakes`.
     pub tasks: Vec<Task>,
     pub mistakes: Vec<Mistake>,
@@ -89,7 +89,11 @@ impl AppSettings {
             is_enabled: true,
             scaling: settings.scaling.clone(),
             scaling_fault: None,
-            has_autoscale_block: !autoscale.is_null(), signals: Vec::new(), floors: Vec::new(), health: settings.health.clone(), lifecycle: Lifecycle::default(),
+            has_autoscale_block: !autoscale.is_null(),
+            signals: Vec::new(),
+            floors: Vec::new(),
+            health: settings.health.clone(),
+            lifecycle: Lifecycle::default(),
             tasks: Vec::new(),
             mistakes: Vec::new(),
         };
@@ -102,15 +106,23 @@ impl AppSettings {
         let place = format!("app {app:?}: pm2_autoscale.");
         let entries = self.entries(app, "pm2_autoscale", block);
         let mut overridden = Vec::new();
-        let known = [ScalingRules::DEFAULTS, &[("is_enabled", "true"), ("signals", ""), ("schedule", "")]];
- let (mut signals, mut floors) = (Vec::new(), Vec::new());
+        let known = [
+            ScalingRules::DEFAULTS,
+            &[("is_enabled", "true"), ("signals", ""), ("schedule", "")],
+        ];
+        let (mut signals, mut floors) = (Vec::new(), Vec::new());
         let mistakes = read_entries(&entries, &place, &known, |key, text| {
             overridden.push(key.to_owned());
             match key {
                 "is_enabled" => Some(switch(text).map(|enabled| self.is_enabled = enabled)),
-                "signals" => Some(list(text, MOST_SIGNALS, "a source and per_worker").map(|list| signals = list)),
- "schedule" => Some(list(text, MOST_SIGNALS, "from, until and min_workers").map(|list| floors = list)),
- _ => self.scaling.set(key, text),
+                "signals" => Some(
+                    list(text, MOST_SIGNALS, "a source and per_worker").map(|list| signals = list),
+                ),
+                "schedule" => Some(
+                    list(text, MOST_SIGNALS, "from, until and min_workers")
+                        .map(|list| floors = list),
+                ),
+                _ => self.scaling.set(key, text),
             }
         });
         self.mistakes.extend(mistakes);
@@ -148,21 +160,37 @@ impl AppSettings {
             .or(fault.map(|mistake| mistake.message.clone()));
     }
 
-    fn each<T>(&mut self, list: &[Entries], place: &str, parse: fn(&Entries, &str) -> Result<T, Mistake>) -> Vec<T> {
-        let parsed = list.iter().enumerate().map(|(index, entries)| parse(entries, &format!("{place}[{index}]: ")));
-        parsed.filter_map(|item| item.map_err(|mistake| self.mistakes.push(mistake)).ok()).collect()
+    fn each<T>(
+        &mut self,
+        list: &[Entries],
+        place: &str,
+        parse: fn(&Entries, &str) -> Result<T, Mistake>,
+    ) -> Vec<T> {
+        let parsed = list
+            .iter()
+            .enumerate()
+            .map(|(index, entries)| parse(entries, &format!("{place}[{index}]: ")));
+        parsed
+            .filter_map(|item| item.map_err(|mistake| self.mistakes.push(mistake)).ok())
+            .collect()
     }
 
     /// A scheduled floor raises a ceiling that follows the CPUs, as `min_workers` does.
     pub fn ceiling(&self, cpus: usize) -> usize {
         let floors = self.floors.iter().map(|floor| floor.workers);
         let min_workers = floors.fold(self.scaling.min_workers, usize::max);
-        ScalingRules { min_workers, ..self.scaling.clone() }.ceiling(cpus)
+        ScalingRules {
+            min_workers,
+            ..self.scaling.clone()
+        }
+        .ceiling(cpus)
     }
 
-    pub fn task(&self, name: &str) -> Option<&Task> { self.tasks.iter().find(|task| task.keys.name == name) }
+    pub fn task(&self, name: &str) -> Option<&Task> {
+        self.tasks.iter().find(|task| task.keys.name == name)
+    }
 
-/// Whether it names anything besides CPU to be scaled on.
+    /// Whether it names anything besides CPU to be scaled on.
     pub fn has_signals(&self) -> bool {
         !self.signals.is_empty() || !self.floors.is_empty()
     }
@@ -171,14 +199,26 @@ impl AppSettings {
         let place = format!("app {app:?}: pm2_lifecycle.");
         let entries = self.entries(app, "pm2_lifecycle", block);
         let mut tasks = Vec::new();
-        let known = [Lifecycle::DEFAULTS, HealthRules::DEFAULTS, &[("tasks", ""), ("close_streams", "false")]];
+        let known = [
+            Lifecycle::DEFAULTS,
+            HealthRules::DEFAULTS,
+            &[("tasks", ""), ("close_streams", "false")],
+        ];
         let mistakes = read_entries(&entries, &place, &known, |key, text| match key {
-            "tasks" => Some(list(text, MOST_TASKS, "name, cron and command").map(|list| tasks = list)),
+            "tasks" => {
+                Some(list(text, MOST_TASKS, "name, cron and command").map(|list| tasks = list))
+            }
             // The preload reads it.
- "close_streams" => Some(switch(text).map(drop)),
- _ => self.lifecycle.set(key, text).or_else(|| self.health.set(key, text)), });
- let is_bad = |key| mistakes.iter().any(|mistake| mistake.key == key);
- if is_bad("on_unhealthy") || is_bad("unhealthy_seconds") { self.health.only_notify(); }
+            "close_streams" => Some(switch(text).map(drop)),
+            _ => self
+                .lifecycle
+                .set(key, text)
+                .or_else(|| self.health.set(key, text)),
+        });
+        let is_bad = |key| mistakes.iter().any(|mistake| mistake.key == key);
+        if is_bad("on_unhealthy") || is_bad("unhealthy_seconds") {
+            self.health.only_notify();
+        }
         self.mistakes.extend(mistakes);
         for (index, entries) in tasks.iter().enumerate() {
             self.read_task(app, index, entries);
@@ -196,7 +236,10 @@ impl AppSettings {
         );
         let place = format!("app {app:?}, task {label}: ");
         let (mut keys, mut has_zone) = (TaskKeys::default(), false);
-        let mistakes = read_entries(entries, &place, &[TaskKeys::DEFAULTS], |key, text| { has_zone |= key == "timezone"; keys.set(key, text) });
+        let mistakes = read_entries(entries, &place, &[TaskKeys::DEFAULTS], |key, text| {
+            has_zone |= key == "timezone";
+            keys.set(key, text)
+        });
         let held = mistakes.iter().any(Mistake::is_bad_value);
         self.mistakes.extend(mistakes);
 
@@ -252,9 +295,5 @@ fn list(json: &str, most: usize, keys: &str) -> Parsed<Vec<Entries>> {
     list.or_else(|_| serde_json::from_str(json).map(|only| vec![only]))
         .ok()
         .filter(|items| items.len() <= most)
-        .ok_or_else(|| {
-            format!(
-                "must be a list of at most {most} objects, each with {keys}"
-            )
-        })
+        .ok_or_else(|| format!("must be a list of at most {most} objects, each with {keys}"))
 }

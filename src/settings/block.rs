@@ -121,11 +121,22 @@ pub fn read_entries(
 
 /// The value for a message, unless it could hold a secret.
 fn shown(key: &str, text: &str) -> String {
-    let private = ["webhook_url", "ready_url", "live_path", "command", "tasks", "signals", "redis"]
+    let private = [
+        "webhook_url",
+        "ready_url",
+        "live_path",
+        "command",
+        "tasks",
+        "signals",
+        "redis",
+    ]
+    .iter()
+    .any(|ending| key.ends_with(ending))
+        || key == "url";
+    let lower = text.to_lowercase();
+    let names_a_database = ["redis", "postgres", "password"]
         .iter()
-        .any(|ending| key.ends_with(ending)) || key == "url";
- let lower = text.to_lowercase();
- let names_a_database = ["redis", "postgres", "password"].iter().any(|word| lower.contains(word));
+        .any(|word| lower.contains(word));
     let holds_token = text.contains('@') || text.contains("://") && text.contains("hook");
     if private || holds_token || names_a_database {
         String::new()

@@ -16,13 +16,15 @@ use serde_json::Value;
 use url::Url;
 
 pub use app::{AppSettings, DrainMode, LONGEST_TASK_NAME, RunOn, Task};
+use block::{Block, block, read_entries};
+pub use block::{Entries, Mistake};
 pub use signals::{ScheduledFloor, Signal, Source};
 use store::store_address;
 pub use store::{Bucket, Database, StoreAddress};
-use block::{Block, block, read_entries};
-pub use block::{Entries, Mistake};
 use values::*;
-pub use values::{Ceiling, OnUnhealthy, Provider, ScalingMode, is_off, keyword, path_of, pause, period};
+pub use values::{
+    Ceiling, OnUnhealthy, Provider, ScalingMode, is_off, keyword, path_of, pause, period,
+};
 
 use crate::home::{Home, MODULE_NAME};
 use crate::lifecycle::{FailureResult, HookSetting, Rules};
@@ -158,7 +160,7 @@ impl ScalingRules {
 pub struct Settings {
     pub host: HostSettings,
     pub scaling: ScalingRules,
- pub health: HealthRules,
+    pub health: HealthRules,
     pub mistakes: Vec<Mistake>,
     /// Why the stored settings cannot be trusted. Scaling and tasks are held meanwhile.
     pub damage: Option<String>,
@@ -167,10 +169,22 @@ pub struct Settings {
 impl Settings {
     pub fn parse(entries: &Entries) -> Self {
         let mut settings = Settings::default();
-        let Settings { host, scaling, health, .. } = &mut settings;
-        let known = [ScalingRules::DEFAULTS, HealthRules::DEFAULTS, HostSettings::DEFAULTS];
+        let Settings {
+            host,
+            scaling,
+            health,
+            ..
+        } = &mut settings;
+        let known = [
+            ScalingRules::DEFAULTS,
+            HealthRules::DEFAULTS,
+            HostSettings::DEFAULTS,
+        ];
         settings.mistakes = read_entries(entries, "", &known, |key, text| {
-            scaling.set(key, text).or_else(|| health.set(key, text)).or_else(|| host.set(key, text))
+            scaling
+                .set(key, text)
+                .or_else(|| health.set(key, text))
+                .or_else(|| host.set(key, text))
         });
 
         // The default would be a guess about somebody's hook.
@@ -181,9 +195,9 @@ impl Settings {
             settings.host.terminate_hook = HookSetting::Off;
         }
         if settings.is_bad("unhealthy_seconds") {
- settings.health.only_notify();
- }
- if settings.is_bad("launch_failure_result") {
+            settings.health.only_notify();
+        }
+        if settings.is_bad("launch_failure_result") {
             settings.host.launch_failure_result = FailureResult::Withhold;
         }
         settings

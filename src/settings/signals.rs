@@ -74,9 +74,13 @@ pub struct ScheduledFloor {
 /// Even an unknown key is refused: with a misspelt prefix, a full queue would look empty.
 fn read_keys<T: Block + Default>(entries: &Entries, place: &str) -> Result<T, Mistake> {
     let mut keys = T::default();
-    let mistakes = read_entries(entries, place, &[T::DEFAULTS], |key, text| keys.set(key, text));
+    let mistakes = read_entries(entries, place, &[T::DEFAULTS], |key, text| {
+        keys.set(key, text)
+    });
     let first = mistakes.into_iter().next();
-    first.map_or(Ok(keys), |mistake| Err(Mistake::new(&mistake.key, mistake.message)))
+    first.map_or(Ok(keys), |mistake| {
+        Err(Mistake::new(&mistake.key, mistake.message))
+    })
 }
 
 impl Signal {
@@ -92,16 +96,25 @@ impl Signal {
                 redis: keys.redis.unwrap_or_else(local_redis),
             }),
             keys.sqs.map(Source::Sqs),
-            (keys.url).map(|url| Source::Url { url, path: keys.path }),
+            (keys.url).map(|url| Source::Url {
+                url,
+                path: keys.path,
+            }),
             given(&keys.metric).map(Source::Metric),
             keys.event_loop.map(|_| Source::EventLoop),
         ]
         .into_iter()
         .flatten();
         let (Some(source), None) = (sources.next(), sources.next()) else {
-            return Err(refuse("must have exactly one of bullmq, sqs, url, metric and event_loop"));
+            return Err(refuse(
+                "must have exactly one of bullmq, sqs, url, metric and event_loop",
+            ));
         };
-        let usual_poll = seconds(if matches!(source, Source::Sqs(_)) { 10 } else { 1 });
+        let usual_poll = seconds(if matches!(source, Source::Sqs(_)) {
+            10
+        } else {
+            1
+        });
         Ok(Signal {
             source,
             per_worker: (keys.event_loop.or(keys.per_worker))
@@ -118,7 +131,9 @@ impl ScheduledFloor {
         let refuse = |rule: String| Mistake::new("schedule", format!("{place}{rule}"));
         let zone = Some(keys.timezone.as_str()).filter(|zone| !zone.is_empty());
         let schedule = |key: &str, cron: &str| match cron {
-            "" => Err(refuse(format!("{key} is missing; it must be a cron expression"))),
+            "" => Err(refuse(format!(
+                "{key} is missing; it must be a cron expression"
+            ))),
             _ => Schedule::parse(cron, zone).map_err(|cause| refuse(format!("{key}: {cause}"))),
         };
         Ok(ScheduledFloor {
@@ -133,9 +148,8 @@ impl ScheduledFloor {
     /// Whether it is in force, and when that may next change.
     pub fn at(&self, now: Time) -> (bool, Option<Time>) {
         let began = self.from.last_until(now);
-        let is_on = began.is_some_and(|began| {
-            (self.until.next_after(began)).is_none_or(|end| end > now)
-        });
+        let is_on =
+            began.is_some_and(|began| (self.until.next_after(began)).is_none_or(|end| end > now));
         let next = if is_on { &self.until } else { &self.from };
         (is_on, next.next_after(now))
     }
@@ -148,7 +162,9 @@ fn a_floor_follows_local_time_on_both_daylight_saving_days_and_skips_the_weekend
             "from": from, "until": "0 19 * * *", "timezone": "Europe/Berlin", "min_workers": 4,
         });
         let floor = ScheduledFloor::parse(keys.as_object().unwrap(), "").unwrap();
-        floor.at(Time::parse(&format!("2026-{time}:00Z")).unwrap()).0
+        floor
+            .at(Time::parse(&format!("2026-{time}:00Z")).unwrap())
+            .0
     };
     for (from, time, expected) in [
         ("30 2 * * *", "03-29T00:59", false),

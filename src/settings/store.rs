@@ -55,7 +55,9 @@ pub fn store_address(text: &str) -> Parsed<Option<StoreAddress>> {
 
 /// A bare `/`, `?` or `#` in a password pushes the `@` out of the address's first part, and the password into the rest.
 pub fn has_stray_password(url: &Url) -> bool {
-    url.password().is_none() && url[url::Position::BeforePath..].contains('@') && url.port().is_some()
+    url.password().is_none()
+        && url[url::Position::BeforePath..].contains('@')
+        && url.port().is_some()
 }
 
 fn database(mut url: Url) -> Parsed<Database> {

@@ -14,7 +14,8 @@ fn app(autoscale: Value, lifecycle: Value, host: Value) -> AppSettings {
 fn defaults() -> impl Iterator<Item = (&'static str, &'static str)> {
     ScalingRules::DEFAULTS
         .iter()
-        .chain(HealthRules::DEFAULTS).chain(HostSettings::DEFAULTS)
+        .chain(HealthRules::DEFAULTS)
+        .chain(HostSettings::DEFAULTS)
         .copied()
 }
 
@@ -202,7 +203,7 @@ fn random_input_is_accepted_or_reported_and_never_panics() {
         };
         let (value, cron) = (noise(), [noise(), noise(), "* * *".into()].join(" "));
         let key = keys[random.usize(..keys.len())];
- let block = json!({ key: value });
+        let block = json!({ key: value });
         let typed = settings(block.clone());
         // A refused value leaves what the defaults would have been, and is blamed on its own key.
         for mistake in &typed.mistakes {
@@ -219,7 +220,9 @@ fn random_input_is_accepted_or_reported_and_never_panics() {
         // An app is never scaled on settings that were not understood.
         for autoscale in [block, json!(value)] {
             let parsed = AppSettings::parse("web", &autoscale, &autoscale, &Settings::default());
-            let is_refused = |mistake: &Mistake| mistake.is_bad_value() && mistake.message.contains("pm2_autoscale");
+            let is_refused = |mistake: &Mistake| {
+                mistake.is_bad_value() && mistake.message.contains("pm2_autoscale")
+            };
             assert!(parsed.scaling_fault.is_some() || !parsed.mistakes.iter().any(is_refused));
         }
     }
@@ -230,14 +233,26 @@ fn a_bad_signal_holds_scaling_and_names_its_key_but_no_password() {
     for (signal, expected) in [
         (json!({ "bullmq": "mail" }), "per_worker"),
         (json!({ "bullmq": "mail", "per_worker": 0 }), "above 0"),
-        (json!({ "bullmq": "mail", "per_worker": 1, "prefx": "x" }), "prefix"),
-        (json!({ "bullmq": "mail", "per_worker": 1, "redis": "redis://:SECRET/1@host" }), "redis://"),
-        (json!({ "url": "host/?token=SECRET", "per_worker": 1 }), "http://"),
+        (
+            json!({ "bullmq": "mail", "per_worker": 1, "prefx": "x" }),
+            "prefix",
+        ),
+        (
+            json!({ "bullmq": "mail", "per_worker": 1, "redis": "redis://:SECRET/1@host" }),
+            "redis://",
+        ),
+        (
+            json!({ "url": "host/?token=SECRET", "per_worker": 1 }),
+            "http://",
+        ),
         (json!({ "metric": "a", "event_loop": 70 }), "exactly one"),
         (json!("redis://:SECRET@host"), "list"),
     ] {
         let parsed = app(json!({ "signals": [signal] }), Value::Null, json!({}));
         let fault = parsed.scaling_fault.unwrap();
-        assert!(fault.contains(expected) && !fault.contains("SECRET"), "{fault}");
+        assert!(
+            fault.contains(expected) && !fault.contains("SECRET"),
+            "{fault}"
+        );
     }
 }

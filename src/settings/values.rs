@@ -92,7 +92,10 @@ pub fn count(text: &str) -> Parsed<usize> {
 
 /// For a key with no default.
 pub fn optional<T>(text: &str, parse: fn(&str) -> Parsed<T>) -> Parsed<Option<T>> {
-    Some(text).filter(|text| !text.is_empty()).map(parse).transpose()
+    Some(text)
+        .filter(|text| !text.is_empty())
+        .map(parse)
+        .transpose()
 }
 
 pub fn amount(text: &str) -> Parsed<f64> {
@@ -100,7 +103,8 @@ pub fn amount(text: &str) -> Parsed<f64> {
 }
 
 pub fn utilization(text: &str) -> Parsed<f64> {
-    number(unquoted(text).trim_end_matches('%'), 1.0, 100.0).ok_or_else(|| "must be a percentage from 1 to 100, such as 70".into())
+    number(unquoted(text).trim_end_matches('%'), 1.0, 100.0)
+        .ok_or_else(|| "must be a percentage from 1 to 100, such as 70".into())
 }
 
 pub fn host_count(text: &str) -> Parsed<usize> {
@@ -220,7 +224,10 @@ pub enum OnUnhealthy {
 pub fn on_unhealthy(text: &str) -> Parsed<OnUnhealthy> {
     use OnUnhealthy::*;
     let name = if is_off(text) { "off" } else { text };
-    one_of(name, &[("notify", Notify), ("restart", Restart), ("off", Off)])
+    one_of(
+        name,
+        &[("notify", Notify), ("restart", Restart), ("off", Off)],
+    )
 }
 
 /// Shorter than this, the gap between two of a worker's reports would look like a hang.
@@ -287,7 +294,8 @@ pub fn request_path(text: &str) -> Parsed<String> {
     let text = unquoted(text);
     let url = format!("http://localhost/{}", text.trim_start_matches('/'));
     let url = Url::parse(&url).ok().filter(|_| !text.contains("://"));
-    url.map(|url| path_of(&url)).ok_or_else(|| "must be a path, such as /healthz".into())
+    url.map(|url| path_of(&url))
+        .ok_or_else(|| "must be a path, such as /healthz".into())
 }
 
 pub fn path_of(url: &Url) -> String {

@@ -9,7 +9,12 @@ use crate::cloud::{Route, fetch, http_client};
 /// An error never quotes the answer, which may hold anything.
 pub async fn number_at(url: &Url, path: &str) -> Result<f64, String> {
     // The address may be an app's own, where an idle connection of ours would hold up a drain.
-    let reply = fetch(http_client(Route::to(url), url)?.get(url.clone()).header(CONNECTION, "close")).await?;
+    let reply = fetch(
+        http_client(Route::to(url), url)?
+            .get(url.clone())
+            .header(CONNECTION, "close"),
+    )
+    .await?;
     if !reply.status().is_success() {
         return Err(format!("HTTP {}", reply.status()));
     }
@@ -18,13 +23,33 @@ pub async fn number_at(url: &Url, path: &str) -> Result<f64, String> {
 
 fn number_in(body: &str, path: &str) -> Result<f64, String> {
     let Ok(whole) = serde_json::from_str::<Value>(body.trim_start_matches('\u{feff}')) else {
-        let cause = if path.is_empty() { "the answer is not a number" } else { "the answer is not JSON, so it has no number" };
-        return body.parse().ok().filter(|_| path.is_empty()).ok_or_else(|| cause.into());
+        let cause = if path.is_empty() {
+            "the answer is not a number"
+        } else {
+            "the answer is not JSON, so it has no number"
+        };
+        return body
+            .parse()
+            .ok()
+            .filter(|_| path.is_empty())
+            .ok_or_else(|| cause.into());
     };
-    let mut steps = path.split(['.', '[', ']']).map(str::trim).filter(|step| !["", "$"].contains(step));
-    let nested = steps.try_fold(&whole, |value, step| value.get(step).or_else(|| value.get(step.parse::<usize>().ok()?)));
-    let value = whole.get(path).or(nested).ok_or_else(|| format!("the answer has no {path}"))?;
-    let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
+    let mut steps = path
+        .split(['.', '[', ']'])
+        .map(str::trim)
+        .filter(|step| !["", "$"].contains(step));
+    let nested = steps.try_fold(&whole, |value, step| {
+        value
+            .get(step)
+            .or_else(|| value.get(step.parse::<usize>().ok()?))
+    });
+    let value = whole
+        .get(path)
+        .or(nested)
+        .ok_or_else(|| format!("the answer has no {path}"))?;
+    let number = value
+        .as_f64()
+        .or_else(|| value.as_str()?.trim().parse().ok());
     number.ok_or_else(|| match path {
         "" => "the answer is not a number; for a field of JSON, give its path".into(),
         _ => format!("{path} in the answer is not a number"),

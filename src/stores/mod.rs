@@ -25,7 +25,11 @@ pub type Claims = Result<Option<Rc<dyn ClaimStore>>, String>;
 
 /// Sends nothing.
 pub fn open(settings: &Settings, clouds: &Clouds) -> Claims {
-    let check = |key| settings.bad_value(key).map_or(Ok(()), |mistake| Err(mistake.message.clone()));
+    let check = |key| {
+        settings
+            .bad_value(key)
+            .map_or(Ok(()), |mistake| Err(mistake.message.clone()))
+    };
     check("claim_store")?;
     Ok(match &settings.host.claim_store {
         None => None,

@@ -49,7 +49,10 @@ impl Postgres {
     pub fn new(Database { url, prefix }: &Database) -> Result<Self, String> {
         let refused = |cause: String| format!("claim_store is not understood: {cause}");
         let (tls, rest) = Tls::take_from(url).map_err(refused)?;
-        let mut config: Config = rest.as_str().parse().map_err(|error| refused(root_cause(&error)))?;
+        let mut config: Config = rest
+            .as_str()
+            .parse()
+            .map_err(|error| refused(root_cause(&error)))?;
         config.ssl_mode(tls.mode);
         if config.get_application_name().is_none() {
             config.application_name(crate::home::MODULE_NAME);
@@ -70,7 +73,8 @@ impl Postgres {
             return Ok(connection.clone());
         }
         let connector = self.tls.connector().map_err(|cause| self.failed(&cause))?;
-        let (client, driver) = (self.config.connect(connector).await).map_err(|error| self.refused(error))?;
+        let (client, driver) =
+            (self.config.connect(connector).await).map_err(|error| self.refused(error))?;
         let driver = spawn_local(driver).abort_handle();
         Ok(kept.insert(Rc::new(Connection { client, driver })).clone())
     }
@@ -90,7 +94,9 @@ impl Postgres {
             }
             result.map_err(|error| self.refused(error))
         };
-        let result = timeout(TIMEOUT, run).await.unwrap_or_else(|_| Err(self.failed(NO_ANSWER)));
+        let result = timeout(TIMEOUT, run)
+            .await
+            .unwrap_or_else(|_| Err(self.failed(NO_ANSWER)));
         // After a failover the name may lead to another server.
         if let (Err(_), Ok(mut kept)) = (&result, self.connection.try_lock()) {
             *kept = None;
@@ -99,24 +105,39 @@ impl Postgres {
     }
 
     async fn insert(&self, key: &str, body: &[u8], on_conflict: &str) -> Result<bool, StoreError> {
-        let (key, body) = (format!("{}{key}", self.prefix), String::from_utf8_lossy(body));
+        let (key, body) = (
+            format!("{}{key}", self.prefix),
+            String::from_utf8_lossy(body),
+        );
         let life = format!("{} seconds", RECORD_LIFE.as_secs());
         let statement = format!("{INSERT} {on_conflict} RETURNING 1");
-        Ok(!self.query(&statement, &[&key, &body, &life]).await?.is_empty())
+        Ok(!self
+            .query(&statement, &[&key, &body, &life])
+            .await?
+            .is_empty())
     }
 
     /// Postgres expires nothing by itself. A role that may not delete only keeps its rows.
     async fn sweep(&self) {
-        if self.swept_at.get().is_none_or(|at| at.elapsed() > SWEEP_PERIOD) {
+        if self
+            .swept_at
+            .get()
+            .is_none_or(|at| at.elapsed() > SWEEP_PERIOD)
+        {
             self.swept_at.set(Some(Moment::now()));
-            self.query("DELETE FROM pm2_lifecycle WHERE expires_at < now()", &[]).await.ok();
+            self.query("DELETE FROM pm2_lifecycle WHERE expires_at < now()", &[])
+                .await
+                .ok();
         }
     }
 
     fn failed(&self, cause: &str) -> StoreError {
         StoreError {
             is_denied: false,
-            message: format!("the claim store failed, Postgres at {}: {cause}; check the server and claim_store", self.name),
+            message: format!(
+                "the claim store failed, Postgres at {}: {cause}; check the server and claim_store",
+                self.name
+            ),
         }
     }
 
@@ -149,12 +170,16 @@ impl ClaimStore for Postgres {
         let statement = "SELECT left(body, 4194304) FROM pm2_lifecycle WHERE key = $1";
         let rows = self.query(statement, &[&key]).await?;
         let body = |row: &Row| row.try_get::<_, String>(0).map(String::into_bytes);
-        rows.first().map(body).transpose().map_err(|error| self.refused(error))
+        rows.first()
+            .map(body)
+            .transpose()
+            .map_err(|error| self.refused(error))
     }
 
     /// Inserts no row, but needs the right to.
     async fn check(&self) -> Result<(), StoreError> {
-        let statement = "INSERT INTO pm2_lifecycle SELECT key, body, expires_at FROM pm2_lifecycle WHERE false";
+        let statement =
+            "INSERT INTO pm2_lifecycle SELECT key, body, expires_at FROM pm2_lifecycle WHERE false";
         self.query(statement, &[]).await.map(drop)
     }
 
@@ -163,9 +188,14 @@ impl ClaimStore for Postgres {
         let rows = self.query(statement, &[]).await.unwrap_or_default();
         let caution = |name: String| Caution {
             code: "store_persistence",
-            message: format!("the claim store has {name} off, so a crash of Postgres may forget recent claims, and their slots may then run twice"),
+            message: format!(
+                "the claim store has {name} off, so a crash of Postgres may forget recent claims, and their slots may then run twice"
+            ),
             fix: "turn it on, at least for this role",
         };
-        rows.iter().filter_map(|row| row.try_get(0).ok()).map(caution).collect()
+        rows.iter()
+            .filter_map(|row| row.try_get(0).ok())
+            .map(caution)
+            .collect()
     }
 }

@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature};
+use rustls::crypto::{
+    CryptoProvider, WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature,
+};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
@@ -39,7 +41,11 @@ impl Tls {
         let roots = value("sslrootcert");
         let wants_system = roots.as_deref() == Some("system");
         let mode = value("sslmode").map(|mode| mode.to_lowercase());
-        let usual = if roots.is_some() { Check::Issuer } else { Check::Nothing };
+        let usual = if roots.is_some() {
+            Check::Issuer
+        } else {
+            Check::Nothing
+        };
         let (mode, check) = match mode.as_deref() {
             Some("disable") => (SslMode::Disable, Check::Nothing),
             Some("verify-full") => (SslMode::Require, Check::IssuerAndName),
@@ -47,7 +53,12 @@ impl Tls {
             None | Some("allow" | "prefer") => (SslMode::Prefer, usual),
             Some("require") => (SslMode::Require, usual),
             Some("verify-ca") => (SslMode::Require, Check::Issuer),
-            _ => return Err("sslmode must be disable, allow, prefer, require, verify-ca or verify-full".into()),
+            _ => {
+                return Err(
+                    "sslmode must be disable, allow, prefer, require, verify-ca or verify-full"
+                        .into(),
+                );
+            }
         };
         let pairs = url.query().unwrap_or_default().split('&');
         let kept: Vec<&str> = pairs
@@ -56,7 +67,14 @@ impl Tls {
         let mut rest = url.clone();
         rest.set_query(Some(kept.join("&").as_str()).filter(|query| !query.is_empty()));
         let roots_file = roots.filter(|_| !wants_system);
-        Ok((Tls { mode, check, roots_file }, rest))
+        Ok((
+            Tls {
+                mode,
+                check,
+                roots_file,
+            },
+            rest,
+        ))
     }
 
     pub fn connector(&self) -> Result<MakeRustlsConnect, String> {
@@ -76,7 +94,9 @@ impl Tls {
             roots,
             algorithms: provider.signature_verification_algorithms,
         };
-        let config = ClientConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions().map_err(|error| error.to_string())?
+        let config = ClientConfig::builder_with_provider(provider.clone())
+            .with_safe_default_protocol_versions()
+            .map_err(|error| error.to_string())?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(verifier));
         Ok(MakeRustlsConnect::new(config.with_no_client_auth()))
@@ -101,7 +121,13 @@ impl ServerCertVerifier for Verifier {
     ) -> Result<ServerCertVerified, Error> {
         if self.check != Check::Nothing {
             let own = ParsedCertificate::try_from(own)?;
-            verify_server_cert_signed_by_trust_anchor(&own, &self.roots, chain, now, self.algorithms.all)?;
+            verify_server_cert_signed_by_trust_anchor(
+                &own,
+                &self.roots,
+                chain,
+                now,
+                self.algorithms.all,
+            )?;
             if self.check == Check::IssuerAndName {
                 verify_server_name(&own, name)?;
             }

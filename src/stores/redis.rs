@@ -15,7 +15,6 @@ use crate::text::excerpt;
 
 const DEFAULT_PREFIX: &str = "pm2-lifecycle:";
 
-
 /// Connects at the first call, and again after any failure.
 pub struct Redis {
     url: Url,
@@ -40,7 +39,9 @@ impl Redis {
             .set_connection_timeout(None)
             .set_response_timeout(None);
         let client = Client::open(self.url.as_str())?;
-        let connection = client.get_multiplexed_async_connection_with_config(&config).await?;
+        let connection = client
+            .get_multiplexed_async_connection_with_config(&config)
+            .await?;
         Ok(kept.insert(connection).clone())
     }
 
@@ -56,21 +57,33 @@ impl Redis {
             *kept = None;
         }
         let refusals = failure.clone().and_then(RedisError::into_server_errors);
-        let refusal = refusals.as_ref().and_then(|all| all.first()).map(|(_, first)| first);
+        let refusal = refusals
+            .as_ref()
+            .and_then(|all| all.first())
+            .map(|(_, first)| first);
         let cause = match (refusal, &failure) {
-            (Some(refusal), _) => format!("{} {}", refusal.code(), refusal.details().unwrap_or_default()),
+            (Some(refusal), _) => format!(
+                "{} {}",
+                refusal.code(),
+                refusal.details().unwrap_or_default()
+            ),
             (_, Some(error)) => error.to_string(),
             _ => NO_ANSWER.into(),
         };
         Err(StoreError {
             is_denied: refusal.is_some_and(|refusal| refusal.code() == "NOPERM"),
-            message: format!("Redis at {}: {}", public_address(&self.url), excerpt(&self.without_password(cause), 200)),
+            message: format!(
+                "Redis at {}: {}",
+                public_address(&self.url),
+                excerpt(&self.without_password(cause), 200)
+            ),
         })
     }
 
     /// A server that does not know a command quotes its arguments.
     fn without_password(&self, text: String) -> String {
-        let password = percent_encoding::percent_decode_str(self.url.password().unwrap_or_default());
+        let password =
+            percent_encoding::percent_decode_str(self.url.password().unwrap_or_default());
         match &*password.decode_utf8_lossy() {
             "" => text,
             password => text.replace(password, "…"),
@@ -92,16 +105,27 @@ impl RedisClaims {
     }
 
     async fn send<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, StoreError> {
-        let reply = self.redis.query(Pipeline::new().add_command(command.clone())).await;
-        reply.map(|(reply,): (T,)| reply).map_err(|error| StoreError {
-            message: format!("the claim store failed, {}; check the server and claim_store", error.message),
-            ..error
-        })
+        let reply = self
+            .redis
+            .query(Pipeline::new().add_command(command.clone()))
+            .await;
+        reply
+            .map(|(reply,): (T,)| reply)
+            .map_err(|error| StoreError {
+                message: format!(
+                    "the claim store failed, {}; check the server and claim_store",
+                    error.message
+                ),
+                ..error
+            })
     }
 
     fn set(&self, key: &str, body: &[u8]) -> Cmd {
         let mut set = cmd("SET");
-        set.arg(format!("{}{key}", self.prefix)).arg(body).arg("EX").arg(RECORD_LIFE.as_secs());
+        set.arg(format!("{}{key}", self.prefix))
+            .arg(body)
+            .arg("EX")
+            .arg(RECORD_LIFE.as_secs());
         set
     }
 }
@@ -118,7 +142,8 @@ impl ClaimStore for RedisClaims {
     }
 
     async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        self.send(cmd("GET").arg(format!("{}{key}", self.prefix))).await
+        self.send(cmd("GET").arg(format!("{}{key}", self.prefix)))
+            .await
     }
 
     /// A write on a condition that cannot hold.
@@ -131,7 +156,10 @@ impl ClaimStore for RedisClaims {
     /// From `INFO`, since managed servers refuse `CONFIG`.
     async fn cautions(&self) -> Vec<Caution> {
         let info: String = self.send(&cmd("INFO")).await.unwrap_or_default();
-        let field = |name: &str| info.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+        let field = |name: &str| {
+            info.lines()
+                .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+        };
         let policy = field("maxmemory_policy").filter(|policy| *policy != "noeviction");
         let eviction = policy.map(|policy| Caution {
             code: "store_eviction",

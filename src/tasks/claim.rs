@@ -51,9 +51,14 @@ impl Claim {
         // "It exists" may be about our own write whose reply was lost, so only the stored token settles it.
         match (read_record::<Value>(store, key).await, written) {
             (Ok(Some(stored)), _) if stored["token"] == self.token => Claimed::Won,
-            (Ok(Some(stored)), _) => Claimed::Lost(excerpt(stored["holder"].as_str().unwrap_or("another host"), 80)),
+            (Ok(Some(stored)), _) => Claimed::Lost(excerpt(
+                stored["holder"].as_str().unwrap_or("another host"),
+                80,
+            )),
             (_, Err(error)) | (Err(error), _) => Claimed::Undecided(error.message),
-            (Ok(None), Ok(_)) => Claimed::Undecided("another host's write is still under way".into()),
+            (Ok(None), Ok(_)) => {
+                Claimed::Undecided("another host's write is still under way".into())
+            }
         }
     }
 }
@@ -61,7 +66,16 @@ impl Claim {
 #[test]
 fn the_key_of_a_slot_never_changes() {
     let scheduled = TaskId::scheduled("my web", "a/b");
-    assert_eq!(Claim::key(&scheduled, Time(86_400_000)), "my%20web/a%2Fb/19700102T000000Z");
-    let external = TaskId { app: None, name: "digest".into() };
-    assert_eq!(Claim::key(&external, Time(0)), "run.on.leader/digest/19700101T000000Z");
+    assert_eq!(
+        Claim::key(&scheduled, Time(86_400_000)),
+        "my%20web/a%2Fb/19700102T000000Z"
+    );
+    let external = TaskId {
+        app: None,
+        name: "digest".into(),
+    };
+    assert_eq!(
+        Claim::key(&external, Time(0)),
+        "run.on.leader/digest/19700101T000000Z"
+    );
 }

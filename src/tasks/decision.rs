@@ -16,7 +16,7 @@ pub const STILL_RUNNING: &str = "the task is still running for an earlier slot";
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
     pub is_for_fleet: bool,
- /// Whether it runs once per fleet, and the fleet has a store.
+    /// Whether it runs once per fleet, and the fleet has a store.
     pub uses_store: bool,
     pub takeover: Duration,
     pub catch_up: Duration,
@@ -49,13 +49,24 @@ pub enum Decision {
 }
 
 /// `standing` is `None` for a task that runs on every instance.
-pub fn decide(due: Time, situation: &Situation, standing: Option<&Standing>, now: Time) -> Decision {
+pub fn decide(
+    due: Time,
+    situation: &Situation,
+    standing: Option<&Standing>,
+    now: Time,
+) -> Decision {
     if let Some(reason) = &situation.unavailable {
         return Decision::Skip(reason.clone());
     }
-    let Rules { uses_store, takeover, .. } = situation.rules;
+    let Rules {
+        uses_store,
+        takeover,
+        ..
+    } = situation.rules;
     let overlaps = situation.running_since.is_some_and(|since| since < due);
-    let turn = standing.and_then(|standing| standing.rank).map(|rank| due + takeover * rank);
+    let turn = standing
+        .and_then(|standing| standing.rank)
+        .map(|rank| due + takeover * rank);
     match (standing, turn.filter(|_| uses_store)) {
         _ if overlaps && uses_store => Decision::ClaimAndSkip,
         _ if overlaps => Decision::Overlap,
@@ -64,9 +75,24 @@ pub fn decide(due: Time, situation: &Situation, standing: Option<&Standing>, now
         (None, _) => Decision::Run,
         (_, Some(turn)) if now < turn => Decision::Wait(turn),
         (_, Some(_)) => Decision::Claim,
-        (Some(Standing { is_leader: Some(true), .. }), _) => Decision::Run,
-        (Some(Standing { is_leader: Some(false), reason, .. }), _) => Decision::Skip(format!("not the leader: {reason}")),
+        (
+            Some(Standing {
+                is_leader: Some(true),
+                ..
+            }),
+            _,
+        ) => Decision::Run,
+        (
+            Some(Standing {
+                is_leader: Some(false),
+                reason,
+                ..
+            }),
+            _,
+        ) => Decision::Skip(format!("not the leader: {reason}")),
         _ if now.since(due) > UNCLAIMED_PATIENCE => Decision::TooLate,
-        (Some(Standing { reason, .. }), _) => Decision::Retry(format!("could not tell who leads: {reason}")),
+        (Some(Standing { reason, .. }), _) => {
+            Decision::Retry(format!("could not tell who leads: {reason}"))
+        }
     }
 }

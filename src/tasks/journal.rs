@@ -5,7 +5,7 @@
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::store::{FLEET_FOLDER, encoded, read_record};
+use super::store::{FLEET_FOLDER, encoded, read_record, write_record};
 use super::{ClaimStore, StoreError};
 use crate::protocol::{Outcome, Run};
 use crate::time::{Time, seconds};
@@ -33,22 +33,34 @@ fn count_key() -> String {
 }
 
 /// Returns the number of the page, to be passed as `known` next time.
-pub async fn publish(store: &dyn ClaimStore, owner: &str, known: Option<u32>, runs: Vec<Run>, now: Time) -> Result<u32, StoreError> {
-    let body = encoded(&Page { owner: owner.to_owned(), written_at: now, runs });
+pub async fn publish(
+    store: &dyn ClaimStore,
+    owner: &str,
+    known: Option<u32>,
+    runs: Vec<Run>,
+    now: Time,
+) -> Result<u32, StoreError> {
+    let own = Page {
+        owner: owner.to_owned(),
+        written_at: now,
+        runs,
+    };
     for number in known.into_iter().chain(0..MOST_PAGES) {
         let is_ours = match read_record::<Page>(store, &key(number)).await? {
             // A bucket with no lifecycle rule would otherwise keep the pages of hosts long gone.
-            Some(page) if page.owner == owner || now.since(page.written_at) > seconds(30 * 86_400) => {
-                store.write(&key(number), &body).await?;
+            Some(page)
+                if page.owner == owner || now.since(page.written_at) > seconds(30 * 86_400) =>
+            {
+                write_record(store, &key(number), &own).await?;
                 true
             }
             Some(_) => false,
-            None => store.create(&key(number), &body).await?,
+            None => store.create(&key(number), &encoded(&own)).await?,
         };
         if is_ours {
             if number >= BATCH {
                 let count: u32 = read_record(store, &count_key()).await?.unwrap_or_default();
-                store.write(&count_key(), &encoded(&count.max(number + 1))).await?;
+                write_record(store, &count_key(), &count.max(number + 1)).await?;
             }
             return Ok(number);
         }
@@ -81,7 +93,15 @@ fn merged(mut runs: Vec<Run>) -> Vec<Run> {
         Outcome::Lost => 1,
         _ => 0,
     };
-    let identity = |run: &Run| (run.slot, run.app.clone(), run.task.clone(), run.host.clone(), run.started_at);
+    let identity = |run: &Run| {
+        (
+            run.slot,
+            run.app.clone(),
+            run.task.clone(),
+            run.host.clone(),
+            run.started_at,
+        )
+    };
     runs.sort_by_cached_key(|run| (identity(run), weight(run)));
     runs.dedup_by_key(|run| identity(run));
     runs

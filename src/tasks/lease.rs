@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::store::{FLEET_FOLDER, encoded, read_record};
+use super::store::{FLEET_FOLDER, encoded, read_record, write_record};
 use super::{ClaimStore, StoreError, TaskId};
 use crate::protocol::Run;
 
@@ -52,7 +52,9 @@ impl<'a> Leases<'a> {
 
     /// The newest lease, or else the number that the first is to have.
     async fn newest(&self) -> Result<Result<Lease, u64>, StoreError> {
-        let head: u64 = read_record(self.store, &self.key("head")).await?.unwrap_or_default();
+        let head: u64 = read_record(self.store, &self.key("head"))
+            .await?
+            .unwrap_or_default();
         let mut newest = Err(head);
         for number in head..head.saturating_add(LONGEST_SEARCH) {
             match self.read(number).await? {
@@ -65,30 +67,49 @@ impl<'a> Leases<'a> {
 
     /// The lease that is held, if any.
     pub async fn current(&self) -> Result<Option<Lease>, StoreError> {
-        Ok(self.newest().await?.ok().filter(|lease| lease.run.is_some()))
+        Ok(self
+            .newest()
+            .await?
+            .ok()
+            .filter(|lease| lease.run.is_some()))
     }
 
     /// Returns the record that is there afterwards, whoever wrote it.
     async fn create(&self, lease: Lease) -> Result<Lease, StoreError> {
-        let written = self.store.create(&self.key(lease.number), &encoded(&lease)).await;
+        let written = self
+            .store
+            .create(&self.key(lease.number), &encoded(&lease))
+            .await;
         if written == Ok(true) {
             return Ok(lease);
         }
-        let pending = || StoreError { is_denied: false, message: "another host's write is still under way".into() };
-        self.read(lease.number).await?.ok_or_else(|| written.err().unwrap_or_else(pending))
+        let pending = || StoreError {
+            is_denied: false,
+            message: "another host's write is still under way".into(),
+        };
+        self.read(lease.number)
+            .await?
+            .ok_or_else(|| written.err().unwrap_or_else(pending))
     }
 
     /// After a failure, the same call again finds a lease that was written after all.
     pub async fn take(&self, token: &str, run: Run) -> Result<Leased, StoreError> {
         loop {
             let number = match self.newest().await? {
-                Ok(lease) if lease.run.is_some() && lease.token == token => return Ok(Leased::Held(lease)),
+                Ok(lease) if lease.run.is_some() && lease.token == token => {
+                    return Ok(Leased::Held(lease));
+                }
                 Ok(lease) if lease.run.is_some() => return Ok(Leased::Busy(lease)),
                 Ok(over) => over.number + 1,
                 Err(first) => first,
             };
-            self.store.write(&self.key("head"), &encoded(&number)).await?;
-            let ours = Lease { number, token: token.to_owned(), renewals: 0, run: Some(run.clone()) };
+            write_record(self.store, &self.key("head"), &number).await?;
+            let ours = Lease {
+                number,
+                token: token.to_owned(),
+                renewals: 0,
+                run: Some(run.clone()),
+            };
             match self.create(ours).await? {
                 lease if lease.run.is_none() => {}
                 lease if lease.token == token => return Ok(Leased::Held(lease)),
@@ -99,12 +120,16 @@ impl<'a> Leases<'a> {
 
     /// Renews a lease that we hold, or with no run in it, gives it up.
     pub async fn rewrite(&self, lease: &Lease) -> Result<(), StoreError> {
-        self.store.write(&self.key(lease.number), &encoded(lease)).await
+        write_record(self.store, &self.key(lease.number), lease).await
     }
 
     /// Puts an end to a dead lease. True for the one `token` in the fleet that did.
     pub async fn bury(&self, dead: &Lease, token: &str) -> Result<bool, StoreError> {
-        let marker = Lease { number: dead.number + 1, token: token.to_owned(), ..Lease::default() };
+        let marker = Lease {
+            number: dead.number + 1,
+            token: token.to_owned(),
+            ..Lease::default()
+        };
         Ok(self.create(marker).await?.token == token)
     }
 }

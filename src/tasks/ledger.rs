@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::protocol::{Outcome, Run};
 use super::runner::Handle;
 use super::{Origin, Rules, Situation, Slot};
 use crate::host::ProcessId;
+use crate::protocol::{Outcome, Run};
 use crate::schedule::Agenda;
 use crate::text::path_segment;
 use crate::time::{Moment, Time};
@@ -30,16 +30,25 @@ impl TaskId {
         }
     }
 
-    pub fn of(run: &Run) -> Self { TaskId { app: run.app.clone(), name: run.task.clone() } }
+    pub fn of(run: &Run) -> Self {
+        TaskId {
+            app: run.app.clone(),
+            name: run.task.clone(),
+        }
+    }
 
- pub fn owns(&self, run: &Run) -> bool {
+    pub fn owns(&self, run: &Run) -> bool {
         run.app == self.app && run.task == self.name
     }
 
     /// In keys and file names. No app's name encodes to the segment used for an external run.
     pub fn path(&self) -> String {
         let app = self.app.as_deref().filter(|app| !app.is_empty());
-        format!("{}/{}", app.map_or("run.on.leader".into(), path_segment), path_segment(&self.name))
+        format!(
+            "{}/{}",
+            app.map_or("run.on.leader".into(), path_segment),
+            path_segment(&self.name)
+        )
     }
 
     pub fn label(&self) -> String {
@@ -60,7 +69,11 @@ impl TaskId {
             ended_at: None,
             exit_code: None,
             signal: None,
-            log: None, host: None, attempts: 0, manual: false, log_offset: None,
+            log: None,
+            host: None,
+            attempts: 0,
+            manual: false,
+            log_offset: None,
         }
     }
 }
@@ -106,8 +119,16 @@ impl Ledger {
     pub fn migrate(&mut self) {
         for old in std::mem::take(&mut self.running) {
             let (origin, token) = match old.request_id {
-                Some(id) => (Origin::External { asked_at: old.started_at }, id),
-                None => (Origin::Scheduled, old.handle.result_file.to_string_lossy().into()),
+                Some(id) => (
+                    Origin::External {
+                        asked_at: old.started_at,
+                    },
+                    id,
+                ),
+                None => (
+                    Origin::Scheduled,
+                    old.handle.result_file.to_string_lossy().into(),
+                ),
             };
             let begun = self.run_at(&old.task, old.slot).cloned();
             let run = Run {
@@ -116,7 +137,8 @@ impl Ledger {
                 ..begun.unwrap_or_else(|| old.task.run(old.slot, Outcome::Running, None))
             };
             let slot = Slot::new(old.task, old.slot, origin, token, String::new());
-            self.slots.push(slot.already_running(run, old.handle, old.times_out_at));
+            self.slots
+                .push(slot.already_running(run, old.handle, old.times_out_at));
         }
         for run in self.runs.clone() {
             self.note_success(&run);
@@ -124,7 +146,9 @@ impl Ledger {
     }
 
     pub fn agenda(&mut self, task: &TaskId) -> Option<&mut Agenda> {
-        self.agendas.get_mut(task.app.as_ref()?)?.get_mut(&task.name)
+        self.agendas
+            .get_mut(task.app.as_ref()?)?
+            .get_mut(&task.name)
     }
 
     pub fn slots_of(&self, task: &TaskId) -> impl Iterator<Item = &Slot> {
@@ -136,16 +160,24 @@ impl Ledger {
     }
 
     pub fn last_timeout(&self) -> Option<Moment> {
-        self.slots.iter().filter_map(|slot| Some(slot.process()?.1)).max()
+        self.slots
+            .iter()
+            .filter_map(|slot| Some(slot.process()?.1))
+            .max()
     }
 
     /// Whether that process is in the middle of a `runOnLeader`.
     pub fn occupies(&self, process: &ProcessId) -> bool {
-        self.slots.iter().filter_map(Slot::process).any(|(handle, _)| handle.process == *process)
+        self.slots
+            .iter()
+            .filter_map(Slot::process)
+            .any(|(handle, _)| handle.process == *process)
     }
 
     pub fn run_at(&self, task: &TaskId, slot: Time) -> Option<&Run> {
-        self.runs.iter().find(|run| task.owns(run) && run.slot == slot && !run.manual)
+        self.runs
+            .iter()
+            .find(|run| task.owns(run) && run.slot == slot && !run.manual)
     }
 
     /// What `slot` needs to know of the task's other slots.
@@ -156,27 +188,39 @@ impl Ledger {
                 is_before = false;
             } else if other.is_under_way() {
                 // Nothing is caught up for a caller, so any run is an earlier one.
-                running_since = other.run.started_at.map(|since| if slot.origin == Origin::Scheduled { since } else { Time::default() });
+                running_since = other.run.started_at.map(|since| {
+                    if slot.origin == Origin::Scheduled {
+                        since
+                    } else {
+                        Time::default()
+                    }
+                });
             } else if other.is_deciding() {
                 is_behind |= is_before && slot.origin != Origin::Manual;
             } else {
                 is_behind |= !other.is_claiming_to_skip();
             }
         }
-        let earlier = self.run_at(&slot.task, slot.run.slot).filter(|_| slot.is_deciding());
+        let earlier = self
+            .run_at(&slot.task, slot.run.slot)
+            .filter(|_| slot.is_deciding());
         Situation {
             rules,
             unavailable: None,
             is_returning: false,
             running_since,
             is_behind,
+            recorded_cause: earlier.and_then(|run| run.reason.clone()),
             has_run: earlier.is_some_and(|run| run.started_at.is_some()),
         }
     }
 
     fn note_success(&mut self, run: &Run) {
         if let Some(ended_at) = run.ended_at.filter(|_| run.outcome == Outcome::Succeeded) {
-            let tasks = self.successes.entry(run.app.clone().unwrap_or_default()).or_default();
+            let tasks = self
+                .successes
+                .entry(run.app.clone().unwrap_or_default())
+                .or_default();
             if tasks.len() < MOST_RUNS || tasks.contains_key(&run.task) {
                 tasks.insert(run.task.clone(), ended_at);
             }
@@ -197,7 +241,9 @@ impl Ledger {
 fn write_into(runs: &mut Vec<Run>, run: Run) {
     let task = TaskId::of(&run);
     let is_same = |known: &&mut Run| {
-        task.owns(known) && (known.slot, known.manual) == (run.slot, run.manual) && (!run.manual || known.started_at == run.started_at)
+        task.owns(known)
+            && (known.slot, known.manual) == (run.slot, run.manual)
+            && (!run.manual || known.started_at == run.started_at)
     };
     match runs.iter_mut().find(is_same) {
         Some(known) if known.started_at.is_some() && run.started_at.is_none() => {}
@@ -208,7 +254,9 @@ fn write_into(runs: &mut Vec<Run>, run: Run) {
     let oldest = if runs.iter().filter(|run| task.owns(run)).count() > MOST_RUNS_OF_A_TASK {
         runs.iter().position(|run| task.owns(run) && is_over(run))
     } else {
-        runs.iter().position(is_over).filter(|_| runs.len() > MOST_RUNS)
+        runs.iter()
+            .position(is_over)
+            .filter(|_| runs.len() > MOST_RUNS)
     };
     oldest.map(|index| runs.remove(index));
 }
@@ -216,14 +264,12 @@ fn write_into(runs: &mut Vec<Run>, run: Run) {
 #[test]
 fn the_record_is_bounded_and_keeps_what_still_runs() {
     let (mut ledger, task) = (Ledger::default(), TaskId::scheduled("web", "tick"));
-    ledger.write(
-        Run {
-            started_at: Some(Time(0)),
-            ..task.run(Time(0), Outcome::Running, None)
-        },
-    );
+    ledger.write(Run {
+        started_at: Some(Time(0)),
+        ..task.run(Time(0), Outcome::Running, None)
+    });
     for slot in 0..200 {
-        ledger.write( task.run(Time(slot), Outcome::Skipped, None));
+        ledger.write(task.run(Time(slot), Outcome::Skipped, None));
     }
     assert_eq!(ledger.runs.len(), MOST_RUNS_OF_A_TASK);
     assert_eq!(

@@ -35,7 +35,7 @@ pub struct Job {
     pub directory: PathBuf,
     pub environment: BTreeMap<String, String>,
     /// `None` runs as the module does.
- pub account: Option<Account>,
+    pub account: Option<Account>,
     pub timeout: Duration,
     pub log: PathBuf,
 }
@@ -49,18 +49,28 @@ pub struct Ending {
     /// Why it did not run, or was not left to finish.
     pub fault: Option<String>,
     pub ended_at: Time,
- /// The module died before it had handed the job over, so starting it again is safe.
- pub never_began: bool, }
+    /// The module died before it had handed the job over, so starting it again is safe.
+    pub never_began: bool,
+}
 
 impl Ending {
-    pub fn new(exit_code: Option<i32>, signal: Option<i32>, fault: Option<String>) -> Self { Self::at(Time::now(), exit_code, signal, fault) }
+    pub fn new(exit_code: Option<i32>, signal: Option<i32>, fault: Option<String>) -> Self {
+        Self::at(Time::now(), exit_code, signal, fault)
+    }
 
- pub fn at(ended_at: Time, exit_code: Option<i32>, signal: Option<i32>, fault: Option<String>) -> Self { Ending {
+    pub fn at(
+        ended_at: Time,
+        exit_code: Option<i32>,
+        signal: Option<i32>,
+        fault: Option<String>,
+    ) -> Self {
+        Ending {
             version: FORMAT_VERSION,
             exit_code,
             signal,
             fault,
-            ended_at, never_began: false,
+            ended_at,
+            never_began: false,
         }
     }
 
@@ -103,9 +113,12 @@ pub fn serve() -> Ending {
     // Whatever the command starts stays in this session, where it can be found even if the runner is killed.
     nix::unistd::setsid().ok();
     // Tells the module that it is ready for its job.
- writeln!(io::stdout()).ok();
- let Ok(job) = serde_json::from_reader::<_, Job>(io::stdin().lock()) else {
-        return Ending { never_began: true, ..Ending::new(None, None, Some("it was never started".into())) };
+    writeln!(io::stdout()).ok();
+    let Ok(job) = serde_json::from_reader::<_, Job>(io::stdin().lock()) else {
+        return Ending {
+            never_began: true,
+            ..Ending::new(None, None, Some("it was never started".into()))
+        };
     };
     run(&job).unwrap_or_else(|error| {
         let fault = format!("could not start in {}: {error}", job.directory.display());
@@ -134,7 +147,9 @@ fn run(job: &Job) -> io::Result<Ending> {
         .stderr(output())
         .process_group(0);
     // Setting the user also drops the supplementary groups.
-    if let Some(Account { uid, gid }) = job.account { command.gid(gid).uid(uid); }
+    if let Some(Account { uid, gid }) = job.account {
+        command.gid(gid).uid(uid);
+    }
     let mut child = command.spawn()?;
     let started = Instant::now();
     let fault = loop {
@@ -142,7 +157,7 @@ fn run(job: &Job) -> io::Result<Ending> {
             return Ok(Ending::new(status.code(), status.signal(), None));
         } else if started.elapsed() >= job.timeout {
             break format!("timed out after {}", crate::time::spoken(job.timeout));
-        } 
+        }
         std::thread::sleep(POLL);
     };
 
@@ -169,7 +184,7 @@ pub fn rotate_log(path: &Path) -> u64 {
 
 fn open_log(path: &Path) -> io::Result<File> {
     create_private_directory(path.parent().unwrap_or(path))?;
-    
+
     let mut log = OpenOptions::new()
         .create(true)
         .append(true)

@@ -43,8 +43,26 @@ pub fn encoded(record: &impl Serialize) -> Vec<u8> {
     serde_json::to_vec(record).unwrap_or_default()
 }
 
+/// A write whose reply was lost has worked all the same.
+pub async fn write_record(
+    store: &dyn ClaimStore,
+    key: &str,
+    record: &impl Serialize,
+) -> Result<(), StoreError> {
+    let body = encoded(record);
+    match store.write(key, &body).await {
+        Err(error) if error.is_denied || store.read(key).await != Ok(Some(body.clone())) => {
+            Err(error)
+        }
+        _ => Ok(()),
+    }
+}
+
 /// A record that is not understood reads as an empty one, so that it blocks nothing for good.
-pub async fn read_record<T: DeserializeOwned + Default>(store: &dyn ClaimStore, key: &str) -> Result<Option<T>, StoreError> {
+pub async fn read_record<T: DeserializeOwned + Default>(
+    store: &dyn ClaimStore,
+    key: &str,
+) -> Result<Option<T>, StoreError> {
     let body = store.read(key).await?;
     Ok(body.map(|body| serde_json::from_slice(&body).unwrap_or_default()))
 }

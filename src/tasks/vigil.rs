@@ -31,9 +31,14 @@ impl Vigil {
     pub const PERIOD: Duration = seconds(5);
 
     /// Another host has just won a slot.
- pub fn extended(self, now: Moment) -> Self { Vigil { linger_until: now + LINGER, ..self } }
+    pub fn extended(self, now: Moment) -> Self {
+        Vigil {
+            linger_until: now + LINGER,
+            ..self
+        }
+    }
 
-pub fn saw(&mut self, look: Result<Option<Lease>, StoreError>, now: Moment) -> Verdict {
+    pub fn saw(&mut self, look: Result<Option<Lease>, StoreError>, now: Moment) -> Verdict {
         let gap = now.since(std::mem::replace(&mut self.looked_at, now));
         let earlier = self.unchanged.take().filter(|_| gap <= LONGEST_GAP);
         let lease = match look {
@@ -42,8 +47,14 @@ pub fn saw(&mut self, look: Result<Option<Lease>, StoreError>, now: Moment) -> V
             Err(error) if error.is_denied => return Verdict::Over,
             _ => return Verdict::LookAgain,
         };
-        let since = earlier.filter(|(known, _)| *known == lease).map_or(now, |(_, since)| since);
+        let since = earlier
+            .filter(|(known, _)| *known == lease)
+            .map_or(now, |(_, since)| since);
         self.unchanged = Some((lease.clone(), since));
-        if now.since(since) >= DEAD_AFTER { Verdict::Bury(lease) } else { Verdict::LookAgain }
+        if now.since(since) >= DEAD_AFTER {
+            Verdict::Bury(lease)
+        } else {
+            Verdict::LookAgain
+        }
     }
 }

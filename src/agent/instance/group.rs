@@ -17,8 +17,11 @@ const LONGEST_DISAGREEMENT: Duration = seconds(300);
 const RETRY_AFTER_DENIAL: Duration = seconds(300);
 
 pub async fn watch(instance: Rc<Instance>) {
- let instance = &instance;
- let Some(cloud) = instance.cloud.group.as_deref() else { instance.inner.group_tried.set(()).ok(); return; };
+    let instance = &instance;
+    let Some(cloud) = instance.cloud.group.as_deref() else {
+        instance.inner.group_tried.set(()).ok();
+        return;
+    };
     instance.inner.target_tried.wait().await;
     let mut failures = 0;
     let mut details_due = None;
@@ -27,14 +30,16 @@ pub async fn watch(instance: Rc<Instance>) {
         instance.inner.group_wanted.notified().now_or_never();
         let asked_at = Moment::now();
         let answer = cloud.membership().await;
- instance.inner.readings.borrow_mut().membership_fault = answer.as_ref().err().map(ToString::to_string);
- if let Some(membership) = instance.problems.unless_failed("membership", answer) {
+        instance.inner.readings.borrow_mut().membership_fault =
+            answer.as_ref().err().map(ToString::to_string);
+        if let Some(membership) = instance.problems.unless_failed("membership", answer) {
             // The machine acts on a stage at once, so the hooks that go with it come first.
             let has_moved = instance.readings().membership.as_ref() != Some(&membership);
             if has_moved || details_due.is_some_and(|due| asked_at >= due) {
-                details_due = read_details(instance, cloud, &membership, details_due.is_some()).await;
+                details_due =
+                    read_details(instance, cloud, &membership, details_due.is_some()).await;
             }
-            
+
             publish(instance, membership, asked_at);
             failures = 0;
         } else {
@@ -62,7 +67,12 @@ pub async fn watch(instance: Rc<Instance>) {
 }
 
 /// Reads the group's hooks and balancers. After a failure, says when to try again.
-async fn read_details(instance: &Instance, cloud: &dyn Group, membership: &Membership, is_retry: bool) -> Option<Moment> {
+async fn read_details(
+    instance: &Instance,
+    cloud: &dyn Group,
+    membership: &Membership,
+    is_retry: bool,
+) -> Option<Moment> {
     let Some(group) = &membership.group else {
         ["hooks", "balancing"]
             .into_iter()
@@ -118,13 +128,17 @@ async fn read_details(instance: &Instance, cloud: &dyn Group, membership: &Membe
             .as_ref()
             .and_then(|balancing| balancing.delay_fault.clone()),
     );
-    let doubt = |transition| { let choice = choose_hooks(
+    let doubt = |transition| {
+        let choice = choose_hooks(
             facts.hooks.as_deref(),
             transition,
             rules.hook_setting(transition),
         );
- let guess = choice.warning().map(|(warning, fix)| format!("{warning}; settle it: {fix}"));
- choice.doubt.or(guess) };
+        let guess = choice
+            .warning()
+            .map(|(warning, fix)| format!("{warning}; settle it: {fix}"));
+        choice.doubt.or(guess)
+    };
     instance.problems.set_all(
         "hook choice",
         [Transition::Launch, Transition::Terminate]
@@ -148,7 +162,8 @@ fn publish(instance: &Rc<Instance>, membership: Membership, asked_at: Moment) {
     instance.problems.set("state", unknown.map(message));
     let mut memory = instance.memory.get_mut();
     memory.was_member |= membership.group.is_some();
-    memory.outside_since = (stage == Stage::Outside).then(|| memory.outside_since.unwrap_or(asked_at));
+    memory.outside_since =
+        (stage == Stage::Outside).then(|| memory.outside_since.unwrap_or(asked_at));
     drop(memory);
     instance.inner.readings.borrow_mut().membership = Some(membership);
     instance.observe(|facts| {
@@ -171,7 +186,10 @@ fn is_in_transition(instance: &Instance) -> bool {
     });
     let moves = match memory.machine.phase(&facts) {
         Phase::Launching | Phase::Leaving | Phase::Draining => true,
-        Phase::Drained => matches!(memory.machine.cause(), Some(Cause::ScaleIn | Cause::WarmPool)),
+        Phase::Drained => matches!(
+            memory.machine.cause(),
+            Some(Cause::ScaleIn | Cause::WarmPool)
+        ),
         Phase::InService | Phase::Standby => false,
     };
     lags || memory.machine.is_waiting() || moves && stage != Some(Stage::Warm)

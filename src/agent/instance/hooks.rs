@@ -19,14 +19,25 @@ pub const PROBLEMS: &str = "hook call ";
 
 pub async fn make_call(instance: Rc<Instance>, call: HookCall) {
     let (Some(cloud), Some(group)) = (&instance.cloud.group, instance.group()) else {
-        return instance.memory.get_mut().machine.answered(&call, Answer::Failed, Moment::now());
+        return instance
+            .memory
+            .get_mut()
+            .machine
+            .answered(&call, Answer::Failed, Moment::now());
     };
     let (kind, result) = match call.request {
-        Request::Heartbeat(until) => ("heartbeat", cloud.heartbeat(&group, &call.hook, until).await.map(Answer::Held)),
+        Request::Heartbeat(until) => (
+            "heartbeat",
+            cloud
+                .heartbeat(&group, &call.hook, until)
+                .await
+                .map(Answer::Held),
+        ),
         Request::Complete(verdict) => {
             instance.memory.saved_within(INTENT_PATIENCE).await;
             let completion = cloud.complete(&group, &call.hook, verdict).await;
-            let note = |completion| note_completion(&instance, &call, completion, cloud.poll_period(true));
+            let note =
+                |completion| note_completion(&instance, &call, completion, cloud.poll_period(true));
             ("completion", completion.map(note))
         }
     };
@@ -35,9 +46,14 @@ pub async fn make_call(instance: Rc<Instance>, call: HookCall) {
 
     // Too early or too late is no fault, and neither is a failure once the wait is over.
     let is_waiting = instance.memory.get().machine.is_waiting();
-    let failure = result.as_ref().err().filter(|error| error.fault != Fault::NoAction && is_waiting);
+    let failure = result
+        .as_ref()
+        .err()
+        .filter(|error| error.fault != Fault::NoAction && is_waiting);
     let problem = failure.map(|error| format!("hook {name:?}: {error}"));
-    instance.problems.set(&format!("{PROBLEMS}{kind} {name}"), problem);
+    instance
+        .problems
+        .set(&format!("{PROBLEMS}{kind} {name}"), problem);
 
     let answer = result.unwrap_or_else(|error| match error.fault {
         Fault::NoAction => Answer::NoAction,
@@ -47,7 +63,12 @@ pub async fn make_call(instance: Rc<Instance>, call: HookCall) {
     instance.tell_machine(|machine, _| machine.answered(&call, answer, Moment::now()));
 }
 
-fn note_completion(instance: &Instance, call: &HookCall, completion: Completion, poll_period: Duration) -> Answer {
+fn note_completion(
+    instance: &Instance,
+    call: &HookCall,
+    completion: Completion,
+    poll_period: Duration,
+) -> Answer {
     let (name, mut readings) = (&call.hook.name, instance.inner.readings.borrow_mut());
     let verdict = match completion {
         Completion::Done(verdict) => verdict,
@@ -61,12 +82,23 @@ fn note_completion(instance: &Instance, call: &HookCall, completion: Completion,
     readings.hook_waits_for = None;
     instance.inner.group_wanted.notify_one();
 
-    let unready = readings.unready.as_ref().filter(|_| call.hook.transition == Transition::Launch);
+    let unready = readings
+        .unready
+        .as_ref()
+        .filter(|_| call.hook.transition == Transition::Launch);
     let why = unready.map(|reason| format!(", after ready_timeout_seconds: {reason}"));
-    let text = format!("completed hook {name:?} with {}{}", json_name(verdict), why.unwrap_or_default());
+    let text = format!(
+        "completed hook {name:?} with {}{}",
+        json_name(verdict),
+        why.unwrap_or_default()
+    );
     let details = json!({ "hook": name, "result": verdict, "reason": unready });
     match verdict {
-        Verdict::Abandon => instance.journal.announce(Alert::LaunchAbandoned, EventKind::Hook, text, details),
+        Verdict::Abandon => {
+            instance
+                .journal
+                .announce(Alert::LaunchAbandoned, EventKind::Hook, text, details)
+        }
         Verdict::Continue => instance.journal.record(EventKind::Hook, text, details),
     }
     Answer::Completed

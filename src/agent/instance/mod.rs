@@ -56,7 +56,11 @@ impl Memory {
     /// What is left of another instance's.
     pub fn inherited(self) -> Self {
         info!("the stored state was another instance's, and is dropped");
-        let mut own = Memory { daemon: self.daemon, proved_ready: self.proved_ready, ..Memory::default() };
+        let mut own = Memory {
+            daemon: self.daemon,
+            proved_ready: self.proved_ready,
+            ..Memory::default()
+        };
         if self.machine.cause() == Some(Cause::Command) {
             own.machine.ask_to_drain(Cause::Command);
         }
@@ -178,7 +182,10 @@ impl Instance {
         let readings = self.readings();
         let parts = [
             self.memory.get().machine.cause().map(Cause::explained),
-            readings.unready.as_deref().filter(|_| !self.phase().is_going()),
+            readings
+                .unready
+                .as_deref()
+                .filter(|_| !self.phase().is_going()),
             readings.hook_waits_for.as_deref(),
         ];
         let parts: Vec<&str> = parts.into_iter().flatten().collect();
@@ -186,7 +193,11 @@ impl Instance {
     }
 
     fn first_tries(&self) -> [&SetOnce<()>; 3] {
-        [&self.inner.spot_tried, &self.inner.target_tried, &self.inner.group_tried]
+        [
+            &self.inner.spot_tried,
+            &self.inner.target_tried,
+            &self.inner.group_tried,
+        ]
     }
 
     /// Until then, an instance that is leaving looks like one in service.
@@ -203,7 +214,8 @@ impl Instance {
     /// Health checks tell of a balancer that the cloud does not list.
     pub fn is_ready_polled(&self) -> bool {
         let polled_at = self.memory.get().ready_polled_at;
-        self.settings.host.http_port.is_some() && polled_at.is_some_and(|at| at.elapsed() < LONGEST_CHECK_INTERVAL)
+        self.settings.host.http_port.is_some()
+            && polled_at.is_some_and(|at| at.elapsed() < LONGEST_CHECK_INTERVAL)
     }
 
     pub fn note_ready_poll(&self) {
@@ -245,31 +257,69 @@ impl Instance {
             facts.stop_budget = stopping_needs(&tiers, &self.settings.host).total();
             facts.tasks_end = self.ledger.get().last_timeout();
         });
-        let (calls, headline) = self.memory.update(|Memory { machine, proved_ready, .. }| {
-            let facts = self.facts();
-            let calls = machine.step(&facts, &self.rules(), Moment::now());
-            *proved_ready &= machine.drain().is_none();
-            (calls, Headline { phase: machine.phase(&facts), cause: machine.cause(), is_hook_waiting: machine.is_waiting() })
-        });
+        let (calls, headline) = self.memory.update(
+            |Memory {
+                 machine,
+                 proved_ready,
+                 ..
+             }| {
+                let facts = self.facts();
+                let calls = machine.step(&facts, &self.rules(), Moment::now());
+                *proved_ready &= machine.drain().is_none();
+                (
+                    calls,
+                    Headline {
+                        phase: machine.phase(&facts),
+                        cause: machine.cause(),
+                        is_hook_waiting: machine.is_waiting(),
+                    },
+                )
+            },
+        );
         let before = self.inner.headline.replace(Some(headline));
         if before != Some(headline) {
-            self.spread(headline, before.map_or(Phase::InService, |before| before.phase));
+            self.spread(
+                headline,
+                before.map_or(Phase::InService, |before| before.phase),
+            );
         }
         for call in calls {
             spawn_local(hooks::make_call(self.clone(), call));
         }
     }
 
-    fn spread(&self, Headline { phase, cause, is_hook_waiting }: Headline, earlier_phase: Phase) {
+    fn spread(
+        &self,
+        Headline {
+            phase,
+            cause,
+            is_hook_waiting,
+        }: Headline,
+        earlier_phase: Phase,
+    ) {
         if !is_hook_waiting {
             self.problems.set_all(hooks::PROBLEMS, []);
             self.inner.readings.borrow_mut().hook_waits_for = None;
         }
-        let is_news = self.memory.update(|memory| std::mem::replace(&mut memory.announced_cause, cause)) != cause;
-        if let Some(cause @ (Cause::Spot | Cause::ScaleIn | Cause::WarmPool)) = cause.filter(|_| is_news) {
-            let deadline = self.memory.get().machine.drain().map(|drain| drain.deadline().wall());
-            let (text, details) = (format!("leaving: {}", cause.explained()), json!({ "cause": cause, "deadline": deadline }));
-            self.journal.announce(Alert::Notice, EventKind::Notice, text, details);
+        let is_news = self
+            .memory
+            .update(|memory| std::mem::replace(&mut memory.announced_cause, cause))
+            != cause;
+        if let Some(cause @ (Cause::Spot | Cause::ScaleIn | Cause::WarmPool)) =
+            cause.filter(|_| is_news)
+        {
+            let deadline = self
+                .memory
+                .get()
+                .machine
+                .drain()
+                .map(|drain| drain.deadline().wall());
+            let (text, details) = (
+                format!("leaving: {}", cause.explained()),
+                json!({ "cause": cause, "deadline": deadline }),
+            );
+            self.journal
+                .announce(Alert::Notice, EventKind::Notice, text, details);
         }
         if earlier_phase != phase {
             info!("phase: {}", json_name(phase));

@@ -17,8 +17,14 @@ const POLLS_PER_MAINTENANCE_READ: u64 = 10;
 
 pub async fn watch_spot(instance: Rc<Instance>) {
     while let Some(cloud) = &instance.cloud.notices {
-        let answer = instance.problems.unless_failed("spot", cloud.interruption().await);
-        let seen = answer.map_or(Seen::Unknown, |notice| notice.filter(|notice| !is_stale(notice, Moment::now())).into());
+        let answer = instance
+            .problems
+            .unless_failed("spot", cloud.interruption().await);
+        let seen = answer.map_or(Seen::Unknown, |notice| {
+            notice
+                .filter(|notice| !is_stale(notice, Moment::now()))
+                .into()
+        });
         if instance.facts().interruption != seen {
             instance.observe(|facts| facts.interruption = seen);
         }
@@ -29,7 +35,12 @@ pub async fn watch_spot(instance: Rc<Instance>) {
 }
 
 pub async fn watch_identity_and_target(instance: Rc<Instance>, storage: Rc<Storage>) {
-    let Instance { cloud, problems, inner, .. } = &*instance;
+    let Instance {
+        cloud,
+        problems,
+        inner,
+        ..
+    } = &*instance;
     while let Some(notices) = &cloud.notices {
         if instance.instance_id().is_none()
             && let Some(identity) = problems.unless_failed("identity", notices.identity().await)
@@ -44,7 +55,8 @@ pub async fn watch_identity_and_target(instance: Rc<Instance>, storage: Rc<Stora
             && let Some(Some(target)) = problems.unless_failed("target", advisories.target().await)
         {
             let previous = instance.facts().target;
-            instance.note(|facts| facts.target = Some(Reading::after(previous, target, Moment::now())));
+            instance
+                .note(|facts| facts.target = Some(Reading::after(previous, target, Moment::now())));
             if previous.is_none_or(|previous| previous.value != target) {
                 instance.step();
                 inner.group_wanted.notify_one();
@@ -63,20 +75,33 @@ pub async fn watch_advice(instance: Rc<Instance>) {
     };
     instance.inner.target_tried.wait().await;
     for poll in 0.. {
-        let advice = instance.problems.unless_failed("rebalance", cloud.rebalance().await);
-        let seen = advice.map_or(Seen::Unknown, |advice| follow_episode(&instance, advice).into());
+        let advice = instance
+            .problems
+            .unless_failed("rebalance", cloud.rebalance().await);
+        let seen = advice.map_or(Seen::Unknown, |advice| {
+            follow_episode(&instance, advice).into()
+        });
         if instance.facts().rebalance != seen {
             instance.observe(|facts| facts.rebalance = seen);
         }
 
         if poll % POLLS_PER_MAINTENANCE_READ == 0
-            && let Some(events) = instance.problems.unless_failed("maintenance", cloud.maintenance().await)
+            && let Some(events) = instance
+                .problems
+                .unless_failed("maintenance", cloud.maintenance().await)
             && events != instance.memory.get().announced_maintenance
         {
-            let known = instance.memory.update(|memory| std::mem::replace(&mut memory.announced_maintenance, events.clone()));
+            let known = instance.memory.update(|memory| {
+                std::mem::replace(&mut memory.announced_maintenance, events.clone())
+            });
             for event in events.iter().filter(|event| !known.contains(event)) {
-                let (text, details) = (format!("scheduled maintenance: {event}"), json!({ "event": event }));
-                instance.journal.announce(Alert::Maintenance, EventKind::Notice, text, details);
+                let (text, details) = (
+                    format!("scheduled maintenance: {event}"),
+                    json!({ "event": event }),
+                );
+                instance
+                    .journal
+                    .announce(Alert::Maintenance, EventKind::Notice, text, details);
             }
         }
         sleep(instance.settings.host.poll_seconds).await;
@@ -89,10 +114,19 @@ fn follow_episode(instance: &Instance, advice: Option<String>) -> Option<String>
     if episode.is_some() == advice.is_some() {
         return episode;
     }
-    instance.memory.update(|memory| memory.announced_advice.clone_from(&advice));
+    instance
+        .memory
+        .update(|memory| memory.announced_advice.clone_from(&advice));
     if let Some(at) = &advice {
-        let text = format!("rebalance advice from {at}: this spot instance is at a raised risk of interruption");
-        instance.journal.announce(Alert::Rebalance, EventKind::Notice, text, json!({ "notice_time": at }));
+        let text = format!(
+            "rebalance advice from {at}: this spot instance is at a raised risk of interruption"
+        );
+        instance.journal.announce(
+            Alert::Rebalance,
+            EventKind::Notice,
+            text,
+            json!({ "notice_time": at }),
+        );
     }
     advice
 }

@@ -60,8 +60,16 @@ impl Reporter {
         let host = &self.settings.host;
         self.publish();
         if let Some(port) = host.http_port {
-            let explain = |error| format!("could not listen on {}:{port} ({error}); check http_host and http_port", host.http_host);
-            self.problems.unless_failed("port", port::serve((host.http_host, port).into(), self.pages.clone()).map_err(explain));
+            let explain = |error| {
+                format!(
+                    "could not listen on {}:{port} ({error}); check http_host and http_port",
+                    host.http_host
+                )
+            };
+            self.problems.unless_failed(
+                "port",
+                port::serve((host.http_host, port).into(), self.pages.clone()).map_err(explain),
+            );
         }
         let (mut described, mut lists) = (BTreeMap::new(), self.listing.lists());
         loop {
@@ -77,7 +85,9 @@ impl Reporter {
     /// Brings `/ready` and `/metrics` up to date.
     fn publish(&self) {
         if self.settings.host.http_port.is_some() {
-            self.pages.is_ready.store(self.is_ready(), Ordering::Relaxed);
+            self.pages
+                .is_ready
+                .store(self.is_ready(), Ordering::Relaxed);
             *self.pages.metrics.lock().unwrap() = self.metrics().into();
             if self.pages.ready_was_polled.swap(false, Ordering::Relaxed) {
                 self.instance.note_ready_poll();
@@ -87,10 +97,19 @@ impl Reporter {
 
     fn describe(&self, described: &mut BTreeMap<String, Value>, daemon: &DaemonChannel) {
         // PM2 cannot remove a key, so a deleted app stays, at zero.
-        let mut values: BTreeMap<String, Value> = described.keys().map(|key| (key.clone(), json!({ "value": 0 }))).collect();
-        values.insert("Phase".into(), json!({ "value": json_name(self.instance.phase()) }));
+        let mut values: BTreeMap<String, Value> = described
+            .keys()
+            .map(|key| (key.clone(), json!({ "value": 0 })))
+            .collect();
+        values.insert(
+            "Phase".into(),
+            json!({ "value": json_name(self.instance.phase()) }),
+        );
         for managed in &self.listing.apps().all {
-            values.insert(format!("Workers: {}", managed.app.id), json!({ "value": managed.app.active().count() }));
+            values.insert(
+                format!("Workers: {}", managed.app.id),
+                json!({ "value": managed.app.active().count() }),
+            );
         }
         if values != *described {
             daemon.tell("axm:monitor", json!(values));

@@ -23,16 +23,32 @@ impl Reporter {
     pub(super) fn is_ready(&self) -> bool {
         let apps = self.listing.apps();
         let is_vital = |Managed { app, settings }: &&Managed| {
-            settings.lifecycle.ready_url.is_some() || self.settings.host.required_apps.iter().any(|name| app.answers_to(name))
+            settings.lifecycle.ready_url.is_some()
+                || self
+                    .settings
+                    .host
+                    .required_apps
+                    .iter()
+                    .any(|name| app.answers_to(name))
         };
         !self.instance.phase().is_going()
             && self.instance.memory.get().proved_ready
-            && apps.all.iter().any(|managed| managed.app.has(WorkerState::Online))
-            && !apps.all.iter().filter(is_vital).any(|managed| self.monitor.is_wholly_hung(&managed.app.id))
+            && apps
+                .all
+                .iter()
+                .any(|managed| managed.app.has(WorkerState::Online))
+            && !apps
+                .all
+                .iter()
+                .filter(is_vital)
+                .any(|managed| self.monitor.is_wholly_hung(&managed.app.id))
     }
 
     pub async fn status(&self) -> Status {
-        tokio::join!(self.listing.recent(LIST_AGE), self.members.refresh(FLEET_AGE, FLEET_PATIENCE));
+        tokio::join!(
+            self.listing.recent(LIST_AGE),
+            self.members.refresh(FLEET_AGE, FLEET_PATIENCE)
+        );
         // The loops that a new list wakes go first.
         tokio::task::yield_now().await;
         self.publish();
@@ -53,8 +69,20 @@ impl Reporter {
     }
 
     pub fn leader(&self) -> Leader {
-        let Standing { is_leader, leader, scope, reason, .. } = self.members.standing();
-        Leader { is_leader, instance_id: leader, scope, guarantee: self.guarantee, reason }
+        let Standing {
+            is_leader,
+            leader,
+            scope,
+            reason,
+            ..
+        } = self.members.standing();
+        Leader {
+            is_leader,
+            instance_id: leader,
+            scope,
+            guarantee: self.guarantee,
+            reason,
+        }
     }
 
     /// By this host's runs, or else by the fleet's.
@@ -62,7 +90,12 @@ impl Reporter {
         let (apps, ledger) = (self.listing.apps(), self.ledger.get());
         let status = |app: &str, Task { keys, schedule }: &Task| {
             let id = TaskId::scheduled(app, &keys.name);
-            let runs = || fleet_runs.unwrap_or(&ledger.runs).iter().filter(|run| id.owns(run));
+            let runs = || {
+                fleet_runs
+                    .unwrap_or(&ledger.runs)
+                    .iter()
+                    .filter(|run| id.owns(run))
+            };
             TaskStatus {
                 app: app.to_owned(),
                 name: keys.name.clone(),
@@ -70,26 +103,47 @@ impl Reporter {
                 timezone: schedule.zone_name.clone(),
                 run_on: keys.run_on,
                 next_run: schedule.next_after(Time::now()),
-                running: ledger.slots_of(&id).any(Slot::is_under_way) || fleet_runs.is_some() && runs().any(Run::is_running),
+                running: ledger.slots_of(&id).any(Slot::is_under_way)
+                    || fleet_runs.is_some() && runs().any(Run::is_running),
                 last: runs().max_by_key(|run| run.place_in_time()).cloned(),
             }
         };
-        let tasks = apps.all.iter().flat_map(|managed| managed.settings.tasks.iter().map(|task| status(&managed.app.id, task)));
+        let tasks = apps.all.iter().flat_map(|managed| {
+            managed
+                .settings
+                .tasks
+                .iter()
+                .map(|task| status(&managed.app.id, task))
+        });
         tasks.collect()
     }
 
     fn cloud_status(&self) -> CloudStatus {
-        let (facts, readings, rules) = (self.instance.facts(), self.instance.readings(), self.instance.rules());
+        let (facts, readings, rules) = (
+            self.instance.facts(),
+            self.instance.readings(),
+            self.instance.rules(),
+        );
         let ours = |transition| {
-            let choice = choose_hooks(facts.hooks.as_deref(), transition, rules.hook_setting(transition));
+            let choice = choose_hooks(
+                facts.hooks.as_deref(),
+                transition,
+                rules.hook_setting(transition),
+            );
             choice.ours.into_iter().map(|hook| hook.name).collect()
         };
         CloudStatus {
             provider: self.provider,
             instance_id: self.instance.instance_id(),
-            region: readings.identity.as_ref().map(|identity| identity.region.clone()),
+            region: readings
+                .identity
+                .as_ref()
+                .map(|identity| identity.region.clone()),
             group: self.instance.group(),
-            state: readings.membership.as_ref().and_then(|membership| membership.state.clone()),
+            state: readings
+                .membership
+                .as_ref()
+                .and_then(|membership| membership.state.clone()),
             notices: match facts.interruption {
                 _ if self.instance.cloud.notices.is_none() => Notices::Off,
                 Seen::Unknown => Notices::Unknown,
@@ -98,7 +152,10 @@ impl Reporter {
             },
             launch_hooks: ours(Transition::Launch),
             terminate_hooks: ours(Transition::Terminate),
-            replaces_unhealthy: facts.balancing.as_ref().is_some_and(|balancing| balancing.replaces_unhealthy),
+            replaces_unhealthy: facts
+                .balancing
+                .as_ref()
+                .is_some_and(|balancing| balancing.replaces_unhealthy),
         }
     }
 }

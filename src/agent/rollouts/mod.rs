@@ -76,28 +76,54 @@ impl Rollouts {
         let mut lists = self.listing.lists();
         while lists.changed().await.is_ok() {
             let apps = self.listing.apps();
-            let still_holds = |(id, bad): (&String, &BadRelease)| apps.get(id).is_some_and(|managed| bad.still_holds(&managed.app, real_script(&managed.app)));
-            let ended: Vec<String> = self.releases.get().bad.iter().filter(|entry| !still_holds(*entry)).map(|(id, _)| id.clone()).collect();
+            let still_holds = |(id, bad): (&String, &BadRelease)| {
+                apps.get(id)
+                    .is_some_and(|managed| bad.still_holds(&managed.app, real_script(&managed.app)))
+            };
+            let ended: Vec<String> = self
+                .releases
+                .get()
+                .bad
+                .iter()
+                .filter(|entry| !still_holds(*entry))
+                .map(|(id, _)| id.clone())
+                .collect();
             for id in ended {
                 self.releases.update(|releases| releases.bad.remove(&id));
             }
-            apps.all.iter().for_each(|managed| self.admit_strays(&managed.app));
+            apps.all
+                .iter()
+                .for_each(|managed| self.admit_strays(&managed.app));
         }
     }
 
     /// A new worker that crashes just after its admission, for one, starts held again.
     fn admit_strays(&self, app: &App) {
         let releases = self.releases.get();
-        let strays = app.workers.iter().filter(|worker| releases.rollouts.values().all(|rollout| !rollout.is_candidate(worker)));
+        let strays = app.workers.iter().filter(|worker| {
+            releases
+                .rollouts
+                .values()
+                .all(|rollout| !rollout.is_candidate(worker))
+        });
         for process in strays.filter_map(|worker| worker.process.as_ref()) {
-            if self.preloads.of(process).is_some_and(|heard| heard.beat.held) {
+            if self
+                .preloads
+                .of(process)
+                .is_some_and(|heard| heard.beat.held)
+            {
                 self.preloads.admit(process);
             }
         }
     }
 
     pub fn concerns(&self, app: &str) -> bool {
-        self.releases.get().rollouts.contains_key(app) || self.commands.borrow().get(app).is_some_and(|command| !command.is_closed())
+        self.releases.get().rollouts.contains_key(app)
+            || self
+                .commands
+                .borrow()
+                .get(app)
+                .is_some_and(|command| !command.is_closed())
     }
 
     pub fn has_bad_release(&self, app: &str) -> bool {
@@ -108,7 +134,9 @@ impl Rollouts {
     pub fn without_candidate(&self, app: &App) -> Option<App> {
         let (releases, mut app) = (self.releases.get(), std::borrow::Cow::Borrowed(app));
         let rollout = releases.rollouts.get(&app.id)?;
-        app.to_mut().workers.retain(|worker| !rollout.is_candidate(worker));
+        app.to_mut()
+            .workers
+            .retain(|worker| !rollout.is_candidate(worker));
         Some(app.into_owned())
     }
 
@@ -122,28 +150,52 @@ impl Rollouts {
         let mut newest = None;
         loop {
             self.preloads.read();
-            self.listing.renew(if self.is_draining(&id) { seconds(1) } else { LIST_AGE });
+            self.listing.renew(if self.is_draining(&id) {
+                seconds(1)
+            } else {
+                LIST_AGE
+            });
             let apps = self.listing.apps();
             let mut releases = self.releases.get_mut();
             let Some(rollout) = releases.rollouts.get_mut(&id) else {
                 break;
             };
-            let managed = apps.all.iter().find(|managed| managed.app.key == rollout.app);
+            let managed = apps
+                .all
+                .iter()
+                .find(|managed| managed.app.key == rollout.app);
             let workers = || managed.iter().flat_map(|managed| &managed.app.workers);
-            if self.commands.borrow().get(&id).is_some_and(UnboundedSender::is_closed) {
+            if self
+                .commands
+                .borrow()
+                .get(&id)
+                .is_some_and(UnboundedSender::is_closed)
+            {
                 rollout.cancel("its command was interrupted");
             }
             if rollout.outcome.is_none() {
-                newest = workers().find(|worker| rollout.is_candidate(worker)).map(|worker| worker.id).or(newest);
+                newest = workers()
+                    .find(|worker| rollout.is_candidate(worker))
+                    .map(|worker| worker.id)
+                    .or(newest);
             }
-            let pulses = workers().filter_map(|worker| Some((worker.id, self.pulse(worker)?))).collect();
+            let pulses = workers()
+                .filter_map(|worker| Some((worker.id, self.pulse(worker)?)))
+                .collect();
             let app = managed.map(|managed| &managed.app);
-            let seen = Snapshot { app, listed_at: apps.asked_at, pulses: &pulses, is_draining: self.is_draining(&id) };
+            let seen = Snapshot {
+                app,
+                listed_at: apps.asked_at,
+                pulses: &pulses,
+                is_draining: self.is_draining(&id),
+            };
             let actions = rollout.step(&seen, Moment::now());
             drop(releases);
             self.releases.save();
             for action in actions {
-                let log = newest.and_then(|id| output.borrow().get(&id).cloned()).unwrap_or_default();
+                let log = newest
+                    .and_then(|id| output.borrow().get(&id).cloned())
+                    .unwrap_or_default();
                 self.perform(&id, managed, action, log.into());
             }
             sleep(TICK).await;
@@ -154,36 +206,62 @@ impl Rollouts {
     fn pulse(&self, worker: &Worker) -> Option<Pulse> {
         let heard = self.preloads.of(worker.process.as_ref()?)?;
         let (silent_for, beat) = (heard.silent_for, heard.beat);
-        Some(Pulse { silent_for, is_listening: beat.listening, is_held: beat.held, answered: beat.answered, failed: beat.failed })
+        Some(Pulse {
+            silent_for,
+            is_listening: beat.listening,
+            is_held: beat.held,
+            answered: beat.answered,
+            failed: beat.failed,
+        })
     }
 
     fn with_rollout(&self, id: &str, change: impl FnOnce(&mut Rollout)) {
         self.releases.get_mut().rollouts.get_mut(id).map(change);
     }
 
-    fn perform(self: &Rc<Self>, id: &str, managed: Option<&Managed>, action: Action, log: Vec<String>) {
+    fn perform(
+        self: &Rc<Self>,
+        id: &str,
+        managed: Option<&Managed>,
+        action: Action,
+        log: Vec<String>,
+    ) {
         match (action, managed) {
             (Action::Tell(line), _) => {
                 info!("app {id:?}: {line}");
-                self.commands.borrow().get(id).map(|command| command.send(News::Progress(line)));
+                self.commands
+                    .borrow()
+                    .get(id)
+                    .map(|command| command.send(News::Progress(line)));
             }
             (Action::Admit(process), _) => self.preloads.admit(&process),
             (Action::Report, _) => self.report(id, managed, log),
-            (Action::Finish, _) => self.releases.update(|releases| _ = releases.rollouts.remove(id)),
-            (call, Some(managed)) => _ = spawn_local(self.clone().call(id.to_owned(), managed.clone(), call)),
+            (Action::Finish, _) => self
+                .releases
+                .update(|releases| _ = releases.rollouts.remove(id)),
+            (call, Some(managed)) => {
+                _ = spawn_local(self.clone().call(id.to_owned(), managed.clone(), call))
+            }
             (_, None) => {}
         }
     }
 
     async fn call(self: Rc<Self>, id: String, managed: Managed, action: Action) {
         if let Action::Probe(process) = action {
-            let is_replacement = self.releases.get().rollouts.get(&id).is_some_and(|rollout| rollout.order.only.is_some());
+            let is_replacement = self
+                .releases
+                .get()
+                .rollouts
+                .get(&id)
+                .is_some_and(|rollout| rollout.order.only.is_some());
             let answer = match probe_for(&managed, is_replacement) {
                 Some(probe) => self.preloads.probe(&process, &probe).await,
                 None => Some(Ok(())),
             };
             let result = answer.unwrap_or_else(|| Err("no answer in time".into()));
-            return self.with_rollout(&id, |rollout| rollout.probed(&process, result, Moment::now()));
+            return self.with_rollout(&id, |rollout| {
+                rollout.probed(&process, result, Moment::now())
+            });
         }
         self.releases.saved_within(INTENT_PATIENCE).await;
         match action {
@@ -200,22 +278,48 @@ impl Rollouts {
     }
 
     fn report(&self, id: &str, managed: Option<&Managed>, log: Vec<String>) {
-        let Some(Rollout { order, outcome: Some((outcome, mut reason)), replaced, started_at, .. }) = self.releases.get().rollouts.get(id).cloned() else {
+        let Some(Rollout {
+            order,
+            outcome: Some((outcome, mut reason)),
+            replaced,
+            started_at,
+            ..
+        }) = self.releases.get().rollouts.get(id).cloned()
+        else {
             return;
         };
         if order.only.is_some() {
-            let text = reason.map_or(format!("replaced the failing worker of {id:?}"), |reason| format!("could not replace the failing worker of {id:?}: {reason}"));
-            return self.journal.record(EventKind::Health, text, serde_json::json!({ "app": id, "outcome": outcome }));
+            let text = reason.map_or(format!("replaced the failing worker of {id:?}"), |reason| {
+                format!("could not replace the failing worker of {id:?}: {reason}")
+            });
+            return self.journal.record(
+                EventKind::Health,
+                text,
+                serde_json::json!({ "app": id, "outcome": outcome }),
+            );
         }
-        let is_in_place = order.previous.is_none() && managed.is_some_and(|managed| real_script(&managed.app) == std::fs::canonicalize(&order.code.script).ok());
+        let is_in_place = order.previous.is_none()
+            && managed.is_some_and(|managed| {
+                real_script(&managed.app) == std::fs::canonicalize(&order.code.script).ok()
+            });
         match (outcome, managed) {
             (RolloutOutcome::Refused, Some(Managed { app, .. })) if is_in_place => {
-                self.releases.update(|releases| releases.bad.insert(id.to_owned(), BadRelease::of(app, real_script(app))));
-                let mixed = if replaced > 0 { format!(" and {} already run them,", counted(replaced, "worker")) } else { String::new() };
+                self.releases.update(|releases| {
+                    releases
+                        .bad
+                        .insert(id.to_owned(), BadRelease::of(app, real_script(app)))
+                });
+                let mixed = if replaced > 0 {
+                    format!(" and {} already run them,", counted(replaced, "worker"))
+                } else {
+                    String::new()
+                };
                 reason = reason.map(|reason| format!("{reason}. The files on disk are still bad,{mixed} so any restart would run them: put a good release there and roll it out"));
             }
             (RolloutOutcome::Checked, _) if !is_in_place => {}
-            (RolloutOutcome::RolledOut | RolloutOutcome::Checked, _) => self.releases.update(|releases| _ = releases.bad.remove(id)),
+            (RolloutOutcome::RolledOut | RolloutOutcome::Checked, _) => {
+                self.releases.update(|releases| _ = releases.bad.remove(id))
+            }
             _ => {}
         }
         let report = RolloutReport {
@@ -229,10 +333,23 @@ impl Rollouts {
             started_at: started_at.wall(),
             finished_at: Time::now(),
         };
-        self.journal.count(Counter::Rollouts, &[id, &json_name(outcome)]);
-        self.journal.announce(Alert::Rollout, EventKind::Rollout, report.summary(), &report);
-        let log = if outcome == RolloutOutcome::Refused { log } else { Vec::new() };
-        self.commands.borrow_mut().remove(id).map(|command| command.send(News::Report(RolloutReport { log, ..report })));
+        self.journal
+            .count(Counter::Rollouts, &[id, &json_name(outcome)]);
+        self.journal.announce(
+            Alert::Rollout,
+            EventKind::Rollout,
+            report.summary(),
+            &report,
+        );
+        let log = if outcome == RolloutOutcome::Refused {
+            log
+        } else {
+            Vec::new()
+        };
+        self.commands
+            .borrow_mut()
+            .remove(id)
+            .map(|command| command.send(News::Report(RolloutReport { log, ..report })));
     }
 }
 
@@ -240,7 +357,11 @@ fn keep_lines(output: Output) -> impl FnMut(u64, &str) {
     move |worker, text| {
         let mut output = output.borrow_mut();
         let lines = output.entry(worker).or_default();
-        lines.extend(text.lines().filter(|line| !line.trim().is_empty()).map(|line| excerpt(line, 500)));
+        lines.extend(
+            text.lines()
+                .filter(|line| !line.trim().is_empty())
+                .map(|line| excerpt(line, 500)),
+        );
         lines.drain(..lines.len().saturating_sub(LOG_LINES));
     }
 }
@@ -248,7 +369,15 @@ fn keep_lines(output: Output) -> impl FnMut(u64, &str) {
 /// The path of `ready_url`, else `live_path`. A worker that replaces one which failed its `live_path` must pass that.
 fn probe_for(managed: &Managed, is_replacement: bool) -> Option<Probe> {
     let lifecycle = &managed.settings.lifecycle;
-    let ready_path = lifecycle.ready_url.as_ref().filter(|url| url.scheme() != "tcp" && !is_replacement).map(path_of);
+    let ready_path = lifecycle
+        .ready_url
+        .as_ref()
+        .filter(|url| url.scheme() != "tcp" && !is_replacement)
+        .map(path_of);
     let path = ready_path.or(lifecycle.live_path.clone())?;
-    Some(Probe { path, like: lifecycle.ready_url.clone(), timeout: PROBE_TIMEOUT })
+    Some(Probe {
+        path,
+        like: lifecycle.ready_url.clone(),
+        timeout: PROBE_TIMEOUT,
+    })
 }

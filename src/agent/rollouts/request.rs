@@ -24,21 +24,29 @@ const REPLACEMENT_TIMEOUT: Duration = seconds(120);
 
 impl Rollouts {
     /// An error says why it cannot be tried. Dropping the receiver cancels the rollout.
-    pub async fn begin(self: &Rc<Self>, request: RolloutRequest) -> Result<UnboundedReceiver<News>, String> {
+    pub async fn begin(
+        self: &Rc<Self>,
+        request: RolloutRequest,
+    ) -> Result<UnboundedReceiver<News>, String> {
         self.instance.first_look().await;
         let id = self.listed(&request.app).await?.app.id;
         if self.concerns(&id) {
-            return Err(format!("another rollout of {id:?} is under way; wait for it to end"));
+            return Err(format!(
+                "another rollout of {id:?} is under way; wait for it to end"
+            ));
         }
         let (command, news) = unbounded_channel();
         self.commands.borrow_mut().insert(id.clone(), command);
 
         let managed = self.once_settled(&id).await?;
         let present = managed.app.workers[0].code.clone();
-        let code = request.directory.map_or(Ok(present.clone()), |directory| moved(&present, &directory))?;
+        let code = request
+            .directory
+            .map_or(Ok(present.clone()), |directory| moved(&present, &directory))?;
         let real = |code: &Code| std::fs::canonicalize(&code.script).ok();
         let order = Order {
-            previous: Some(present).filter(|present| real(present).is_some_and(|script| Some(script) != real(&code))),
+            previous: Some(present)
+                .filter(|present| real(present).is_some_and(|script| Some(script) != real(&code))),
             code,
             only: None,
             is_probed: probe_for(&managed, false).is_some(),
@@ -53,7 +61,11 @@ impl Rollouts {
 
     /// Replaces one worker that fails its `live_path`, with the code that it runs.
     pub fn replace(self: &Rc<Self>, Managed { app, settings }: &Managed, instance: u64) {
-        if let Some(worker) = app.workers.iter().find(|worker| worker.instance == instance) {
+        if let Some(worker) = app
+            .workers
+            .iter()
+            .find(|worker| worker.instance == instance)
+        {
             let order = Order {
                 code: worker.code.clone(),
                 previous: None,
@@ -71,13 +83,16 @@ impl Rollouts {
 
     fn start(self: &Rc<Self>, app: &App, order: Order) {
         let rollout = Rollout::new(app, order, unique_token(), Moment::now());
-        self.releases.update(|releases| releases.rollouts.insert(app.id.clone(), rollout));
+        self.releases
+            .update(|releases| releases.rollouts.insert(app.id.clone(), rollout));
         spawn_local(self.clone().drive(app.id.clone()));
     }
 
     async fn listed(&self, typed: &str) -> Result<Managed, String> {
         let apps = self.listing.since(Moment::now(), LONG_PATIENCE).await;
-        apps.ok_or("PM2 does not list its processes; see pm2-lifecycle status")?.find(typed).cloned()
+        apps.ok_or("PM2 does not list its processes; see pm2-lifecycle status")?
+            .find(typed)
+            .cloned()
     }
 
     async fn once_settled(&self, id: &str) -> Result<Managed, String> {
@@ -87,25 +102,44 @@ impl Rollouts {
             let app = &managed.app;
             self.preloads.read();
             // An app that is down has no worker to ask, and may need a good release most.
-            let names_preload = app.node_args.iter().any(|argument| argument.contains("graceful"));
+            let names_preload = app
+                .node_args
+                .iter()
+                .any(|argument| argument.contains("graceful"));
             let is_down = app.has(WorkerState::Errored) || app.has(WorkerState::Crashed);
-            let is_preloaded = app.processes().any(|process| self.preloads.of(process).is_some()) || is_down && names_preload;
-            let is_changing = app.has(WorkerState::Launching) && !is_down || app.has(WorkerState::Stopping);
+            let is_preloaded = app
+                .processes()
+                .any(|process| self.preloads.of(process).is_some())
+                || is_down && names_preload;
+            let is_changing =
+                app.has(WorkerState::Launching) && !is_down || app.has(WorkerState::Stopping);
             let obstacle = if self.is_draining(id) {
                 "this host is drained or draining; wait until it is back, or run pm2-lifecycle resume".into()
             } else if !app.is_cluster {
-                format!("{id:?} runs in fork mode, where two workers cannot share a port; set exec_mode: 'cluster'")
+                format!(
+                    "{id:?} runs in fork mode, where two workers cannot share a port; set exec_mode: 'cluster'"
+                )
             } else if app.has(WorkerState::Stopped) {
                 format!("{id:?} or one of its workers is stopped; start it with pm2 start")
             } else if is_preloaded && !is_changing {
                 return Ok(managed);
-            } else if began.elapsed() < if is_changing { SETTLING_PATIENCE } else { RECONNECTION } {
+            } else if began.elapsed()
+                < if is_changing {
+                    SETTLING_PATIENCE
+                } else {
+                    RECONNECTION
+                }
+            {
                 sleep(millis(200)).await;
                 continue;
             } else if is_changing {
-                format!("workers of {id:?} keep starting or stopping; try again when they have settled")
+                format!(
+                    "workers of {id:?} keep starting or stopping; try again when they have settled"
+                )
             } else {
-                format!("{id:?} does not load this release's preload, which keeps traffic from a new worker; add pm2-lifecycle-rs/graceful to its node_args, and reload it once")
+                format!(
+                    "{id:?} does not load this release's preload, which keeps traffic from a new worker; add pm2-lifecycle-rs/graceful to its node_args, and reload it once"
+                )
             };
             return Err(obstacle);
         }
@@ -121,7 +155,14 @@ fn moved(present: &Code, directory: &Path) -> Result<Code, String> {
         .ok_or_else(|| format!("the app's script {} is not inside its cwd {}, so --cwd cannot tell where it is now; start the app with the release's folder as its cwd", present.script, present.directory))?;
     let script = directory.join(&relative);
     if !script.exists() {
-        return Err(format!("{} has no {}; give --cwd the release's own folder", directory.display(), relative.display()));
+        return Err(format!(
+            "{} has no {}; give --cwd the release's own folder",
+            directory.display(),
+            relative.display()
+        ));
     }
-    Ok(Code { directory: directory.to_string_lossy().into(), script: script.to_string_lossy().into() })
+    Ok(Code {
+        directory: directory.to_string_lossy().into(),
+        script: script.to_string_lossy().into(),
+    })
 }

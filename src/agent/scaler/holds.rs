@@ -18,32 +18,55 @@ const PORT_CHECK_PERIOD: Duration = seconds(10);
 
 impl Scaler {
     pub(super) fn lasting_hold(&self, apps: &Apps, managed: &Managed) -> Option<Reason> {
-        let listens = || self.with_sizing(&managed.app, |sizing| sizing.listens).is_some_and(|(listens, _)| listens);
+        let listens = || {
+            self.with_sizing(&managed.app, |sizing| sizing.listens)
+                .is_some_and(|(listens, _)| listens)
+        };
         let hold = apps.lasting_hold(managed, &self.settings, self.cpus);
         hold.or_else(|| (!managed.app.is_cluster && listens()).then_some(Reason::ForkMode))
     }
 
     pub(super) fn hold(&self, apps: &Apps, managed: &Managed) -> Option<Reason> {
         let app = &managed.app;
-        let is_consumer = !app.is_cluster && apps.lasting_hold(managed, &self.settings, self.cpus).is_none();
+        let is_consumer = !app.is_cluster
+            && apps
+                .lasting_hold(managed, &self.settings, self.cpus)
+                .is_none();
         // An app that has only just started may yet listen.
-        let is_warm = app.active().any(|worker| worker.started_at.elapsed() >= managed.settings.scaling.warmup_seconds);
+        let is_warm = app
+            .active()
+            .any(|worker| worker.started_at.elapsed() >= managed.settings.scaling.warmup_seconds);
         let checked = self.with_sizing(app, |sizing| sizing.listens);
-        if is_consumer && is_warm && checked.is_none_or(|(_, at)| at.elapsed() >= PORT_CHECK_PERIOD) {
+        if is_consumer && is_warm && checked.is_none_or(|(_, at)| at.elapsed() >= PORT_CHECK_PERIOD)
+        {
             self.check_ports(app);
         }
         let crashes = self.monitor.condition(&app.id).0 == Condition::CrashLooping;
         let holds = [
-            (Reason::Draining, matches!(self.instance.phase(), Phase::Draining | Phase::Drained)),
+            (
+                Reason::Draining,
+                matches!(self.instance.phase(), Phase::Draining | Phase::Drained),
+            ),
             (Reason::RollingOut, self.rollouts.concerns(&app.id)),
             (Reason::BadRelease, self.rollouts.has_bad_release(&app.id)),
             (Reason::Stopped, app.has(WorkerState::Stopped)),
-            (Reason::CrashLooping, crashes || app.has(WorkerState::Crashed) || app.has(WorkerState::Errored)),
-            (Reason::Changing, app.has(WorkerState::Launching) || app.has(WorkerState::Stopping)),
-            (Reason::Changing, self.drain.get().owed.contains_key(&app.id)),
+            (
+                Reason::CrashLooping,
+                crashes || app.has(WorkerState::Crashed) || app.has(WorkerState::Errored),
+            ),
+            (
+                Reason::Changing,
+                app.has(WorkerState::Launching) || app.has(WorkerState::Stopping),
+            ),
+            (
+                Reason::Changing,
+                self.drain.get().owed.contains_key(&app.id),
+            ),
             (Reason::WarmingUp, is_consumer && !is_warm),
         ];
-        let passing = holds.into_iter().find_map(|(reason, applies)| applies.then_some(reason));
+        let passing = holds
+            .into_iter()
+            .find_map(|(reason, applies)| applies.then_some(reason));
         self.lasting_hold(apps, managed).or(passing)
     }
 
@@ -51,14 +74,19 @@ impl Scaler {
     pub(super) fn check_ports(&self, app: &App) {
         let processes = ProcessTable::snapshot().trees(app.processes());
         if !processes.is_empty() {
-            let listens = Sockets::snapshot().listening_ports(&processes).is_none_or(|ports| !ports.is_empty());
-            self.with_sizing(app, |sizing| sizing.listens = Some((listens, Moment::now())));
+            let listens = Sockets::snapshot()
+                .listening_ports(&processes)
+                .is_none_or(|ports| !ports.is_empty());
+            self.with_sizing(app, |sizing| {
+                sizing.listens = Some((listens, Moment::now()))
+            });
         }
     }
 
     pub(super) fn is_reloading(&self) -> bool {
         let lock = std::fs::read_to_string(self.home.reload_lock()).ok();
         let locked_at = lock.and_then(|text| text.trim().parse::<i64>().ok());
-        locked_at.is_some_and(|at| u128::from(Time::now().0.abs_diff(at)) < RELOAD_LOCK_LIFE.as_millis())
+        locked_at
+            .is_some_and(|at| u128::from(Time::now().0.abs_diff(at)) < RELOAD_LOCK_LIFE.as_millis())
     }
 }

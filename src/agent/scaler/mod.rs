@@ -96,16 +96,29 @@ impl Scaler {
             ticks.tick().await;
             // Sampled before the list is renewed, so that a slow daemon cannot stretch one second and squeeze the next.
             let apps = self.listing.apps();
-            let online = apps.all.iter().flat_map(|managed| managed.app.workers_in(WorkerState::Online));
+            let online = apps
+                .all
+                .iter()
+                .flat_map(|managed| managed.app.workers_in(WorkerState::Online));
             let pids: Vec<u32> = online.filter_map(Worker::pid).collect();
             let usages = sampler.sample(&pids);
             self.preloads.read();
-            self.listing.renew(if usages.len() < pids.len() { Duration::ZERO } else { AT_REST });
-            let scaled: Vec<&Managed> = apps.all.iter().filter(|managed| self.lasting_hold(&apps, managed).is_none()).collect();
+            self.listing.renew(if usages.len() < pids.len() {
+                Duration::ZERO
+            } else {
+                AT_REST
+            });
+            let scaled: Vec<&Managed> = apps
+                .all
+                .iter()
+                .filter(|managed| self.lasting_hold(&apps, managed).is_none())
+                .collect();
             self.gauges.read_what_is_due(&scaled).await;
 
             let apps = self.listing.apps();
-            self.sizings.borrow_mut().retain(|id, sizing| apps.get(id).is_some() || sizing.heading_for.is_some());
+            self.sizings
+                .borrow_mut()
+                .retain(|id, sizing| apps.get(id).is_some() || sizing.heading_for.is_some());
             for managed in &apps.all {
                 self.warn_of_shrinking(&apps, managed);
                 self.rebalance(&managed.app);
@@ -113,7 +126,8 @@ impl Scaler {
             }
             let cpu = |id| self.sizings.borrow().get(id)?.load.mean().map(tenths);
             let apps = apps.all.iter().map(|managed| &managed.app);
-            self.journal.sample(apps.map(|app| (app.id.as_str(), app.active().count(), cpu(&app.id))));
+            self.journal
+                .sample(apps.map(|app| (app.id.as_str(), app.active().count(), cpu(&app.id))));
         }
     }
 
@@ -124,8 +138,13 @@ impl Scaler {
     fn warn_of_shrinking(&self, apps: &Apps, managed: &Managed) {
         // PM2 lists an app's workers one by one, so one that is still starting may yet have more.
         let is_due = !managed.app.has(WorkerState::Launching)
-            && self.with_sizing(&managed.app, |sizing| !std::mem::replace(&mut sizing.is_warned, true));
-        if let Some((warning, fix)) = is_due.then(|| apps.shrink_warning(managed, &self.settings, self.cpus)).flatten() {
+            && self.with_sizing(&managed.app, |sizing| {
+                !std::mem::replace(&mut sizing.is_warned, true)
+            });
+        if let Some((warning, fix)) = is_due
+            .then(|| apps.shrink_warning(managed, &self.settings, self.cpus))
+            .flatten()
+        {
             warn!("{warning}; {fix}");
         }
     }
@@ -134,11 +153,17 @@ impl Scaler {
         let listener = |worker: &Worker| {
             let process = worker.process.as_ref().filter(|_| app.is_cluster)?;
             let beat = self.preloads.of(process)?.beat;
-            let listener = Listener { pid: process.pid, born: worker.started_at, answered: beat.answered };
+            let listener = Listener {
+                pid: process.pid,
+                born: worker.started_at,
+                answered: beat.answered,
+            };
             (beat.listening && !beat.held && !beat.stopping).then_some(listener)
         };
         let listeners: Vec<Listener> = app.workers.iter().filter_map(listener).collect();
-        for (pid, share) in self.with_sizing(app, |sizing| sizing.rebalancer.step(&listeners, Moment::now())) {
+        for (pid, share) in self.with_sizing(app, |sizing| {
+            sizing.rebalancer.step(&listeners, Moment::now())
+        }) {
             let worker = app.processes().filter(|process| process.pid == pid);
             worker.for_each(|process| self.preloads.retire_connections(process, share));
         }
@@ -146,23 +171,51 @@ impl Scaler {
 
     fn load_of(&self, Managed { app, settings }: &Managed, usages: &Usages) -> Load {
         let is_silent = |worker: &Worker| {
-            let silence = worker.process.as_ref().and_then(|process| self.monitor.heard(process));
+            let silence = worker
+                .process
+                .as_ref()
+                .and_then(|process| self.monitor.heard(process));
             silence.is_some_and(|heard| heard.is_silent())
         };
-        let cpu = |worker: &Worker| usages.get(&worker.pid()?)?.cpu.filter(|_| !is_silent(worker));
-        let samples = app.active().map(|worker| (worker.started_at.elapsed(), cpu(worker)));
-        let is_warm = |worker: &&Worker| worker.started_at.elapsed() >= settings.scaling.warmup_seconds;
-        Load { silent: app.active().filter(is_warm).filter(|worker| is_silent(worker)).count(), ..Load::of(samples, &settings.scaling) }
+        let cpu = |worker: &Worker| {
+            usages
+                .get(&worker.pid()?)?
+                .cpu
+                .filter(|_| !is_silent(worker))
+        };
+        let samples = app
+            .active()
+            .map(|worker| (worker.started_at.elapsed(), cpu(worker)));
+        let is_warm =
+            |worker: &&Worker| worker.started_at.elapsed() >= settings.scaling.warmup_seconds;
+        Load {
+            silent: app
+                .active()
+                .filter(is_warm)
+                .filter(|worker| is_silent(worker))
+                .count(),
+            ..Load::of(samples, &settings.scaling)
+        }
     }
 
     fn judge(self: &Rc<Self>, apps: &Apps, managed: &Managed, usages: &Usages) {
         let (app, rules, now) = (&managed.app, &managed.settings.scaling, Moment::now());
         let load = self.load_of(managed, usages);
-        let (signals, others): (Vec<_>, Vec<_>) = self.gauges.proposals(managed, load.workers).into_iter().unzip();
+        let (signals, others): (Vec<_>, Vec<_>) = self
+            .gauges
+            .proposals(managed, load.workers)
+            .into_iter()
+            .unzip();
         let is_stepping = self.with_sizing(app, |sizing| sizing.heading_for.is_some());
-        let (reason, winner) = match self.hold(apps, managed).or(is_stepping.then_some(Reason::Changing)) {
+        let (reason, winner) = match self
+            .hold(apps, managed)
+            .or(is_stepping.then_some(Reason::Changing))
+        {
             Some(reason) => {
-                self.policies.get_mut().get_mut(&app.id).map(|scaling| scaling.policy.forget_streaks());
+                self.policies
+                    .get_mut()
+                    .get_mut(&app.id)
+                    .map(|scaling| scaling.policy.forget_streaks());
                 (reason, self.with_sizing(app, |sizing| sizing.winner))
             }
             None => {
@@ -171,39 +224,73 @@ impl Scaler {
                     || others.iter().any(|other| other.workers > load.workers);
                 let limits = Limits {
                     ceiling: managed.settings.ceiling(self.cpus),
-                    room: if may_grow { self.room(apps, app, usages) } else { 0 },
-                    is_host_busy: is_host_busy(usages.values().filter_map(|usage| usage.cpu).sum(), self.cpus),
+                    room: if may_grow {
+                        self.room(apps, app, usages)
+                    } else {
+                        0
+                    },
+                    is_host_busy: is_host_busy(
+                        usages.values().filter_map(|usage| usage.cpu).sum(),
+                        self.cpus,
+                    ),
                 };
-                let advice = (self.policies.get_mut().entry(app.id.clone()).or_default().policy).advise(&load, &others, rules, &limits, now);
+                let advice = (self
+                    .policies
+                    .get_mut()
+                    .entry(app.id.clone())
+                    .or_default()
+                    .policy)
+                    .advise(&load, &others, rules, &limits, now);
                 let reason = match advice.workers {
                     workers if workers == load.workers => advice.reason,
-                    workers if workers < load.workers && self.instance.phase() == Phase::Leaving => Reason::Leaving,
+                    workers
+                        if workers < load.workers && self.instance.phase() == Phase::Leaving =>
+                    {
+                        Reason::Leaving
+                    }
                     _ => {
-                        let why = self.explain(managed, advice.reason, &load, advice.source.and_then(|index| signals.get(index)));
+                        let why = self.explain(
+                            managed,
+                            advice.reason,
+                            &load,
+                            advice.source.and_then(|index| signals.get(index)),
+                        );
                         self.begin_step(managed, advice, why)
                     }
                 };
                 (reason, advice.source)
             }
         };
-        self.with_sizing(app, |sizing| (sizing.load, sizing.reason, sizing.signals, sizing.winner) = (load, Some(reason), signals, winner));
+        self.with_sizing(app, |sizing| {
+            (sizing.load, sizing.reason, sizing.signals, sizing.winner) =
+                (load, Some(reason), signals, winner)
+        });
     }
 
     /// How many more workers of `app` fit. Those of any app that are young, or not yet started, count at their full size.
     fn room(&self, apps: &Apps, app: &App, usages: &Usages) -> usize {
         let full_size = |app: &App| {
-            let sizes = app.active().filter_map(|worker| Some(usages.get(&worker.pid()?)?.resident_bytes));
+            let sizes = app
+                .active()
+                .filter_map(|worker| Some(usages.get(&worker.pid()?)?.resident_bytes));
             sizes.max().unwrap_or_default()
         };
         let promised = |Managed { app, settings }: &Managed| {
             let growing_time = settings.scaling.warmup_seconds.max(SHORTEST_GROWING_TIME);
-            let grown = app.active().filter(|worker| worker.started_at.elapsed() >= growing_time).count();
+            let grown = app
+                .active()
+                .filter(|worker| worker.started_at.elapsed() >= growing_time)
+                .count();
             let heading_for = self.with_sizing(app, |sizing| sizing.heading_for);
             let coming = heading_for.unwrap_or_default().max(app.active().count()) - grown;
             coming as u64 * full_size(app)
         };
         let memory = host::memory(&host::root());
-        let spare = spare_memory(memory.total, memory.available, apps.all.iter().map(promised).sum());
+        let spare = spare_memory(
+            memory.total,
+            memory.available,
+            apps.all.iter().map(promised).sum(),
+        );
         spare.checked_div(full_size(app)).unwrap_or_default() as usize
     }
 }

@@ -56,36 +56,74 @@ pub struct Gauges {
 }
 
 impl Gauges {
-    pub fn new(readers: Readers, listing: Rc<Listing>, preloads: Rc<Preloads>, members: Rc<Members>, problems: Problems) -> Rc<Self> {
-        Rc::new(Gauges { readers, listing, preloads, members, problems, apps: RefCell::default() })
+    pub fn new(
+        readers: Readers,
+        listing: Rc<Listing>,
+        preloads: Rc<Preloads>,
+        members: Rc<Members>,
+        problems: Problems,
+    ) -> Rc<Self> {
+        Rc::new(Gauges {
+            readers,
+            listing,
+            preloads,
+            members,
+            problems,
+            apps: RefCell::default(),
+        })
     }
 
     pub async fn read_what_is_due(self: &Rc<Self>, scaled: &[&Managed]) {
-        let scaled = || scaled.iter().filter(|managed| managed.settings.has_signals() && !managed.app.is_stopped());
+        let scaled = || {
+            scaled
+                .iter()
+                .filter(|managed| managed.settings.has_signals() && !managed.app.is_stopped())
+        };
         if scaled().next().is_none() && self.apps.borrow().is_empty() {
             return;
         }
         let mut earlier = self.apps.take();
         let mut readings = Vec::new();
         for managed in scaled() {
-            let known = earlier.remove(&managed.app.id).filter(|known| Rc::ptr_eq(&known.settings, &managed.settings));
+            let known = earlier
+                .remove(&managed.app.id)
+                .filter(|known| Rc::ptr_eq(&known.settings, &managed.settings));
             let gauges = known.unwrap_or_else(|| AppGauges {
                 settings: managed.settings.clone(),
-                signals: managed.settings.signals.iter().map(|_| Rc::default()).collect(),
+                signals: managed
+                    .settings
+                    .signals
+                    .iter()
+                    .map(|_| Rc::default())
+                    .collect(),
                 floors: vec![Default::default(); managed.settings.floors.len()],
             });
             for (signal, gauge) in managed.settings.signals.iter().zip(&gauges.signals) {
-                let is_due = gauge.asked_at.get().is_none_or(|at| at.elapsed() + TIMER_SLACK >= signal.poll);
+                let is_due = gauge
+                    .asked_at
+                    .get()
+                    .is_none_or(|at| at.elapsed() + TIMER_SLACK >= signal.poll);
                 if is_due && !gauge.is_reading.replace(true) {
                     gauge.asked_at.set(Some(Moment::now()));
-                    readings.push(spawn_local(self.clone().read((*managed).clone(), signal.clone(), gauge.clone())));
+                    readings.push(spawn_local(self.clone().read(
+                        (*managed).clone(),
+                        signal.clone(),
+                        gauge.clone(),
+                    )));
                 }
             }
-            self.apps.borrow_mut().insert(managed.app.id.clone(), gauges);
+            self.apps
+                .borrow_mut()
+                .insert(managed.app.id.clone(), gauges);
         }
-        self.readers.keep_only(scaled().flat_map(|managed| &managed.settings.signals).map(|signal| &signal.source));
+        self.readers.keep_only(
+            scaled()
+                .flat_map(|managed| &managed.settings.signals)
+                .map(|signal| &signal.source),
+        );
         timeout(PATIENCE, join_all(readings)).await.ok();
-        self.problems.set_all("signals", scaled().flat_map(|managed| self.faults(managed)));
+        self.problems
+            .set_all("signals", scaled().flat_map(|managed| self.faults(managed)));
     }
 
     async fn read(self: Rc<Self>, mut managed: Managed, signal: Signal, gauge: Rc<Gauge>) {
@@ -96,50 +134,99 @@ impl Gauges {
             managed = apps.get(&managed.app.id).cloned().unwrap_or(managed);
         }
         let utilizations = self.utilizations(&managed);
-        let reading = self.readers.read(&signal.source, &managed.app, &utilizations).await;
-        let parts = if signal.source == Source::EventLoop { utilizations.len() } else { 1 };
+        let reading = self
+            .readers
+            .read(&signal.source, &managed.app, &utilizations)
+            .await;
+        let parts = if signal.source == Source::EventLoop {
+            utilizations.len()
+        } else {
+            1
+        };
         // Workers that are starting or hung tell nothing, and that is no fault of the signal's.
         let settled = managed.settings.scaling.warmup_seconds.max(FIRST_REPORT);
         let should_report = |worker: &Worker| {
-            let heard = worker.process.as_ref().and_then(|process| self.preloads.of(process));
+            let heard = worker
+                .process
+                .as_ref()
+                .and_then(|process| self.preloads.of(process));
             worker.started_at.elapsed() >= settled && heard.is_none_or(|heard| !heard.is_silent())
         };
         let is_excused = signal.source.is_local()
-            && (self.preloads.attentive_for() < FIRST_REPORT || !managed.app.workers_in(WorkerState::Online).any(should_report));
-        gauge.latest.replace(Some(reading.map(|sum| (sum, parts))).filter(|latest| latest.is_ok() || !is_excused));
+            && (self.preloads.attentive_for() < FIRST_REPORT
+                || !managed
+                    .app
+                    .workers_in(WorkerState::Online)
+                    .any(should_report));
+        gauge.latest.replace(
+            Some(reading.map(|sum| (sum, parts))).filter(|latest| latest.is_ok() || !is_excused),
+        );
         gauge.is_reading.set(false);
     }
 
     /// Of the warm workers whose event loop turns.
     pub fn utilizations(&self, Managed { app, settings }: &Managed) -> Vec<f64> {
-        let warm = app.workers_in(WorkerState::Online).filter(|worker| worker.started_at.elapsed() >= settings.scaling.warmup_seconds);
+        let warm = app
+            .workers_in(WorkerState::Online)
+            .filter(|worker| worker.started_at.elapsed() >= settings.scaling.warmup_seconds);
         let heard = warm.filter_map(|worker| self.preloads.of(worker.process.as_ref()?));
-        heard.filter(|heard| !heard.is_silent()).map(|heard| heard.beat.utilization).collect()
+        heard
+            .filter(|heard| !heard.is_silent())
+            .map(|heard| heard.beat.utilization)
+            .collect()
     }
 
     fn faults(&self, managed: &Managed) -> Vec<String> {
         let apps = self.apps.borrow();
-        let gauges = apps.get(&managed.app.id).into_iter().flat_map(|gauges| &gauges.signals);
+        let gauges = apps
+            .get(&managed.app.id)
+            .into_iter()
+            .flat_map(|gauges| &gauges.signals);
         let fault = |(signal, gauge): (&Signal, &Rc<Gauge>)| {
             let cause = gauge.latest.borrow().clone()?.err()?;
             Some(signal.source.failure(&managed.app.id, &cause))
         };
-        managed.settings.signals.iter().zip(gauges).filter_map(fault).collect()
+        managed
+            .settings
+            .signals
+            .iter()
+            .zip(gauges)
+            .filter_map(fault)
+            .collect()
     }
 
     /// One for each signal, and one for each scheduled floor that is in force.
     pub fn proposals(&self, managed: &Managed, present: usize) -> Vec<(SignalStatus, Proposal)> {
         let mut apps = self.apps.borrow_mut();
-        let mut gauges = apps.get_mut(&managed.app.id).filter(|known| Rc::ptr_eq(&known.settings, &managed.settings));
+        let mut gauges = apps
+            .get_mut(&managed.app.id)
+            .filter(|known| Rc::ptr_eq(&known.settings, &managed.settings));
         let mut proposals = Vec::new();
         for (index, signal) in managed.settings.signals.iter().enumerate() {
-            let latest = gauges.as_ref().and_then(|gauges| gauges.signals[index].latest.borrow().clone()?.ok());
-            let hosts = self.members.count().filter(|_| signal.source.is_queue()).or(signal.hosts).unwrap_or(1);
-            let proposal = Proposal::of_signal(latest.map(|(sum, _)| sum / hosts as f64), signal.per_worker, present);
+            let latest = gauges
+                .as_ref()
+                .and_then(|gauges| gauges.signals[index].latest.borrow().clone()?.ok());
+            let hosts = self
+                .members
+                .count()
+                .filter(|_| signal.source.is_queue())
+                .or(signal.hosts)
+                .unwrap_or(1);
+            let proposal = Proposal::of_signal(
+                latest.map(|(sum, _)| sum / hosts as f64),
+                signal.per_worker,
+                present,
+            );
             let status = SignalStatus {
                 kind: signal.source.kind(),
-                name: signal.source.name(),
-                reading: latest.map(|(sum, parts)| if parts > 1 || signal.source == Source::EventLoop { tenths(sum / parts as f64) } else { sum }),
+                name: managed.settings.signal_name(index),
+                reading: latest.map(|(sum, parts)| {
+                    if parts > 1 || signal.source == Source::EventLoop {
+                        tenths(sum / parts as f64)
+                    } else {
+                        sum
+                    }
+                }),
                 workers: latest.map(|_| proposal.workers),
             };
             proposals.push((status, proposal));
@@ -147,14 +234,21 @@ impl Gauges {
         let now = Time::now();
         for (index, floor) in managed.settings.floors.iter().enumerate() {
             let mut unknown = FloorState::default();
-            let state = gauges.as_mut().map_or(&mut unknown, |gauges| &mut gauges.floors[index]);
+            let state = gauges
+                .as_mut()
+                .map_or(&mut unknown, |gauges| &mut gauges.floors[index]);
             if !state.1.contains(&now) && managed.app.active().next().is_some() {
                 let (is_on, until) = floor.at(now);
                 *state = (is_on, now..until.unwrap_or(Time(i64::MAX)));
             }
             if state.0 {
                 let (name, workers) = (floor.from.fields.clone(), Some(floor.workers));
-                let status = SignalStatus { kind: SignalKind::Schedule, name, reading: Some(floor.workers as f64), workers };
+                let status = SignalStatus {
+                    kind: SignalKind::Schedule,
+                    name,
+                    reading: Some(floor.workers as f64),
+                    workers,
+                };
                 proposals.push((status, Proposal::new(floor.workers, Reason::Schedule)));
             }
         }

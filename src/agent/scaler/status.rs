@@ -11,27 +11,63 @@ use crate::time::tenths;
 impl Scaler {
     pub fn app_statuses(&self) -> Vec<AppStatus> {
         let apps = self.listing.apps();
-        apps.all.iter().map(|managed| self.status_of(&apps, managed)).collect()
+        apps.all
+            .iter()
+            .map(|managed| self.status_of(&apps, managed))
+            .collect()
     }
 
     fn status_of(&self, apps: &Apps, managed: &Managed) -> AppStatus {
         let (app, settings) = (&managed.app, &managed.settings);
-        let (load, latest, signals, winner) = self.with_sizing(app, |sizing| (sizing.load, sizing.reason, sizing.signals.clone(), sizing.winner));
-        let (lasting, (health, health_reason)) = (self.lasting_hold(apps, managed), self.monitor.condition(&app.id));
+        let (load, latest, signals, winner) = self.with_sizing(app, |sizing| {
+            (
+                sizing.load,
+                sizing.reason,
+                sizing.signals.clone(),
+                sizing.winner,
+            )
+        });
+        let (lasting, (health, health_reason)) = (
+            self.lasting_hold(apps, managed),
+            self.monitor.condition(&app.id),
+        );
         let code = match (lasting, latest.filter(|reason| !reason.is_lasting())) {
             (Some(_), _) if health == Condition::Down => Reason::Down,
             (Some(reason), _) => reason,
             _ if self.rollouts.concerns(&app.id) => Reason::RollingOut,
             (_, Some(Reason::Draining)) => Reason::Draining,
             _ if self.rollouts.has_bad_release(&app.id) => Reason::BadRelease,
-            (_, Some(Reason::Steady | Reason::Floor)) if health == Condition::Hung => Reason::Unhealthy,
+            (_, Some(Reason::Steady | Reason::Floor)) if health == Condition::Hung => {
+                Reason::Unhealthy
+            }
             (_, latest) => latest.unwrap_or(Reason::WarmingUp),
         };
-        let (cpu, winner) = (load.mean().map(tenths), winner.and_then(|index| signals.get(index)));
-        let by_cpu = SignalStatus { kind: SignalKind::Cpu, name: "cpu".into(), reading: cpu, workers: Some(load.workers) };
-        let delays = app.processes().filter_map(|process| self.preloads.of(process));
-        let delays: Vec<f64> = delays.map(|heard| heard.beat.delay_ms.max(if heard.is_silent() { heard.silent_for.as_millis() as f64 } else { 0.0 })).collect();
-        let floors = signals.iter().filter(|signal| signal.kind == SignalKind::Schedule).filter_map(|floor| floor.workers);
+        let (cpu, winner) = (
+            load.mean().map(tenths),
+            winner.and_then(|index| signals.get(index)),
+        );
+        let by_cpu = SignalStatus {
+            kind: SignalKind::Cpu,
+            name: "cpu".into(),
+            reading: cpu,
+            workers: Some(load.workers),
+        };
+        let delays = app
+            .processes()
+            .filter_map(|process| self.preloads.of(process));
+        let delays: Vec<f64> = delays
+            .map(|heard| {
+                heard.beat.delay_ms.max(if heard.is_silent() {
+                    heard.silent_for.as_millis() as f64
+                } else {
+                    0.0
+                })
+            })
+            .collect();
+        let floors = signals
+            .iter()
+            .filter(|signal| signal.kind == SignalKind::Schedule)
+            .filter_map(|floor| floor.workers);
         let detail = match code {
             Reason::BadSetting => settings.scaling_fault.as_ref(),
             Reason::OtherScaler => apps.other_scaler.as_ref(),
@@ -44,10 +80,15 @@ impl Scaler {
             workers: app.active().count(),
             cpu,
             scaled: lasting.is_none(),
-            min_workers: floors.fold(settings.scaling.floor(), usize::max).min(settings.ceiling(self.cpus).max(settings.scaling.floor())),
+            min_workers: floors
+                .fold(settings.scaling.floor(), usize::max)
+                .min(settings.ceiling(self.cpus).max(settings.scaling.floor())),
             max_workers: settings.ceiling(self.cpus),
             code,
-            reason: self.explain(managed, code, &load, winner) + &detail.map(|detail| format!(": {detail}")).unwrap_or_default(),
+            reason: self.explain(managed, code, &load, winner)
+                + &detail
+                    .map(|detail| format!(": {detail}"))
+                    .unwrap_or_default(),
             signal: lasting.is_none().then(|| winner.cloned().unwrap_or(by_cpu)),
             signals: signals.clone(),
             preloaded: !delays.is_empty(),
@@ -57,20 +98,44 @@ impl Scaler {
         }
     }
 
-    pub(super) fn explain(&self, managed: &Managed, reason: Reason, load: &Load, winner: Option<&SignalStatus>) -> String {
+    pub(super) fn explain(
+        &self,
+        managed: &Managed,
+        reason: Reason,
+        load: &Load,
+        winner: Option<&SignalStatus>,
+    ) -> String {
         let text = reason.explained(load, &managed.settings.scaling, self.cpus);
-        let is_preloaded = || managed.app.processes().any(|process| self.preloads.of(process).is_some());
-        let Some(SignalStatus { kind, name, reading, workers }) = winner else {
+        let is_preloaded = || {
+            managed
+                .app
+                .processes()
+                .any(|process| self.preloads.of(process).is_some())
+        };
+        let Some(SignalStatus {
+            kind,
+            name,
+            reading,
+            workers,
+        }) = winner
+        else {
             return match reason {
                 Reason::Imbalance if !is_preloaded() => {
-                    format!("{text}; clients keep their connections to it, and only the preload can move them")
+                    format!(
+                        "{text}; clients keep their connections to it, and only the preload can move them"
+                    )
                 }
                 _ => text,
             };
         };
         let wish = match (kind, reading.zip(*workers)) {
-            (SignalKind::Schedule, Some((_, workers))) => format!("its schedule from {name:?} asks for {workers}"),
-            (_, Some((reading, workers))) => format!("{} {name:?} reads {reading}, which asks for {workers}", json_name(kind)),
+            (SignalKind::Schedule, Some((_, workers))) => {
+                format!("its schedule from {name:?} asks for {workers}")
+            }
+            (_, Some((reading, workers))) => format!(
+                "{} {name:?} reads {reading}, which asks for {workers}",
+                json_name(kind)
+            ),
             (_, None) => format!("{} {name:?} cannot be read", json_name(kind)),
         };
         match reason {

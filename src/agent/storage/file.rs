@@ -15,10 +15,14 @@ const LEAST_ROOM: usize = 32 << 10;
 
 /// `in_use` bounds the part of either file that is not padding.
 pub fn replace(path: &Path, bytes: &[u8], in_use: usize) -> io::Result<()> {
-    let (directory, spare) = (path.parent().unwrap_or(path), path.with_extension("json.spare"));
+    let (directory, spare) = (
+        path.parent().unwrap_or(path),
+        path.with_extension("json.spare"),
+    );
     create_private_directory(directory)?;
     fill(&spare, bytes, in_use)?;
-    let is_swapped = path.is_file() && renameat_with(CWD, &spare, CWD, path, RenameFlags::EXCHANGE).is_ok();
+    let is_swapped =
+        path.is_file() && renameat_with(CWD, &spare, CWD, path, RenameFlags::EXCHANGE).is_ok();
     if !is_swapped {
         fs::rename(&spare, path)?;
     }
@@ -32,14 +36,23 @@ pub fn replace(path: &Path, bytes: &[u8], in_use: usize) -> io::Result<()> {
 }
 
 fn fill(path: &Path, bytes: &[u8], in_use: usize) -> io::Result<()> {
-    let file = OpenOptions::new().create(true).truncate(false).write(true).mode(0o600).open(path)?;
+    let file = OpenOptions::new()
+        .create(true)
+        .truncate(false)
+        .write(true)
+        .mode(0o600)
+        .open(path)?;
     let length = file.metadata()?.len() as usize;
     let mut padded = bytes.to_vec();
     padded.resize(bytes.len().max(in_use.min(length)), b' ');
     file.write_all_at(&padded, 0)?;
-    let (length, room) = (length.max(bytes.len()), (2 * bytes.len()).next_power_of_two().max(LEAST_ROOM));
+    let (length, room) = (
+        length.max(bytes.len()),
+        (2 * bytes.len()).next_power_of_two().max(LEAST_ROOM),
+    );
     if length < room {
-        file.write_all_at(&vec![b' '; room - length], length as u64).ok();
+        file.write_all_at(&vec![b' '; room - length], length as u64)
+            .ok();
     }
     file.sync_data()
 }
@@ -54,6 +67,11 @@ fn a_file_holds_only_its_latest_text_and_keeps_its_room() {
         replace(&path, text.as_bytes(), in_use).unwrap();
         (in_use, room) = (in_use.max(text.len()), room.max(2 * text.len()));
         assert_eq!(fs::read_to_string(&path).unwrap().trim_end(), text);
-        assert!(fs::metadata(path.with_extension("json.spare")).unwrap().len() as usize >= room);
+        assert!(
+            fs::metadata(path.with_extension("json.spare"))
+                .unwrap()
+                .len() as usize
+                >= room
+        );
     }
 }

@@ -47,14 +47,23 @@ pub struct Storage {
 pub fn adopt_stored_clock(home: &Home) {
     let anchor = |name: &str| {
         let bytes = fs::read(home.state().join(name)).ok()?;
-        serde_json::from_slice::<Envelope<IgnoredAny>>(&bytes).ok()?.clock
+        serde_json::from_slice::<Envelope<IgnoredAny>>(&bytes)
+            .ok()?
+            .clock
     };
-    ["lifecycle.json", "drain.json", "tasks.json"].into_iter().filter_map(anchor).for_each(|anchor| anchor.adopt());
+    ["lifecycle.json", "drain.json", "tasks.json"]
+        .into_iter()
+        .filter_map(anchor)
+        .for_each(|anchor| anchor.adopt());
 }
 
 impl Storage {
     pub fn new(home: &Home, problems: Problems) -> Self {
-        Storage { directory: home.state(), problems, adoptions: RefCell::default() }
+        Storage {
+            directory: home.state(),
+            problems,
+            adoptions: RefCell::default(),
+        }
     }
 
     /// A file that cannot be used is reported and moved aside; the part then starts empty.
@@ -65,7 +74,10 @@ impl Storage {
     {
         let path = self.directory.join(format!("{name}.json"));
         let (owner, data) = read(&path).unwrap_or_else(|cause| {
-            let problem = format!("could not read {} ({cause}); going on without it", path.display());
+            let problem = format!(
+                "could not read {} ({cause}); going on without it",
+                path.display()
+            );
             self.problems.set(&format!("read {name}"), Some(problem));
             Default::default()
         });
@@ -78,19 +90,24 @@ impl Storage {
         }));
         spawn_local(stored.clone().keep_written(path, self.problems.clone()));
         let part = stored.clone();
-        self.adoptions.borrow_mut().push(Box::new(move |instance_id| {
-            let owner = part.0.owner.replace(Some(instance_id.to_owned()));
-            if owner.is_some_and(|owner| owner != instance_id) {
-                part.0.data.replace(keep(part.0.data.take()));
-            }
-            part.save();
-        }));
+        self.adoptions
+            .borrow_mut()
+            .push(Box::new(move |instance_id| {
+                let owner = part.0.owner.replace(Some(instance_id.to_owned()));
+                if owner.is_some_and(|owner| owner != instance_id) {
+                    part.0.data.replace(keep(part.0.data.take()));
+                }
+                part.save();
+            }));
         stored
     }
 
     /// Marks the state as this instance's, and drops whatever a machine image brought from another.
     pub fn adopt(&self, instance_id: &str) {
-        self.adoptions.borrow().iter().for_each(|adopt| adopt(instance_id));
+        self.adoptions
+            .borrow()
+            .iter()
+            .for_each(|adopt| adopt(instance_id));
     }
 }
 
@@ -98,7 +115,8 @@ fn read<T: Default + DeserializeOwned>(path: &Path) -> Result<(Option<String>, T
     match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Default::default()),
         Err(error) => Err(error.to_string()),
-        Ok(bytes) => decode(&bytes).inspect_err(|_| _ = fs::rename(path, path.with_extension("json.unreadable"))),
+        Ok(bytes) => decode(&bytes)
+            .inspect_err(|_| _ = fs::rename(path, path.with_extension("json.unreadable"))),
     }
 }
 
@@ -106,9 +124,15 @@ fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<(Option<String>, T), Stri
     let damaged = |error: serde_json::Error| format!("it is damaged at column {}", error.column());
     let envelope: Envelope<&RawValue> = serde_json::from_slice(bytes).map_err(damaged)?;
     if !(1..=FORMAT_VERSION).contains(&envelope.version) {
-        return Err(format!("its format is version {}, and this release reads 1 to {FORMAT_VERSION}", envelope.version));
+        return Err(format!(
+            "its format is version {}, and this release reads 1 to {FORMAT_VERSION}",
+            envelope.version
+        ));
     }
-    Ok((envelope.instance_id, serde_json::from_str(envelope.data.get()).map_err(damaged)?))
+    Ok((
+        envelope.instance_id,
+        serde_json::from_str(envelope.data.get()).map_err(damaged)?,
+    ))
 }
 
 struct Part<T> {
@@ -180,16 +204,26 @@ impl<T: Serialize> Stored<T> {
             let mut result = Ok(());
             if digest != digest_on_disk {
                 let write = move || file::replace(&target, &bytes, lengths[0].max(lengths[1]));
-                result = spawn_blocking(write).await.unwrap_or_else(|error| Err(error.into()));
+                result = spawn_blocking(write)
+                    .await
+                    .unwrap_or_else(|error| Err(error.into()));
                 (digest_on_disk, lengths) = match result {
                     Ok(()) => (digest, [lengths[1], length]),
                     Err(_) => (String::new(), [usize::MAX; 2]),
                 };
             }
             self.0.written.send_replace((revision, result.is_ok()));
-            let pause = if result.is_ok() { Duration::MAX } else { RETRY_PAUSE };
+            let pause = if result.is_ok() {
+                Duration::MAX
+            } else {
+                RETRY_PAUSE
+            };
             let explain = |error: io::Error| {
-                format!("could not write {} ({}), so a restart would forget it; check the disk", path.display(), error.kind())
+                format!(
+                    "could not write {} ({}), so a restart would forget it; check the disk",
+                    path.display(),
+                    error.kind()
+                )
             };
             problems.set(&path.to_string_lossy(), result.err().map(explain));
             timeout(pause, self.0.changed.notified()).await.ok();

@@ -10,8 +10,12 @@ use crate::tasks::{Ledger, Origin};
 /// Whether `new` has every value that `old` has, in the same place.
 fn holds(new: &Value, old: &Value) -> bool {
     match (new, old) {
-        (Value::Object(new), Value::Object(old)) => old.iter().all(|(key, old)| new.get(key).is_some_and(|new| holds(new, old))),
-        (Value::Array(new), Value::Array(old)) => new.len() == old.len() && new.iter().zip(old).all(|(new, old)| holds(new, old)),
+        (Value::Object(new), Value::Object(old)) => old
+            .iter()
+            .all(|(key, old)| new.get(key).is_some_and(|new| holds(new, old))),
+        (Value::Array(new), Value::Array(old)) => {
+            new.len() == old.len() && new.iter().zip(old).all(|(new, old)| holds(new, old))
+        }
         _ => new == old,
     }
 }
@@ -27,9 +31,15 @@ fn assert_nothing_is_lost((data, old): (impl Serialize, Value)) {
 
 #[test]
 fn files_of_version_1_open_whole() {
-    assert_nothing_is_lost(opened::<Memory>(include_str!("../stored-v1/lifecycle.json")));
-    assert_nothing_is_lost(opened::<Policies>(include_str!("../stored-v1/scaling.json")));
-    assert_nothing_is_lost(opened::<crate::protocol::History>(include_str!("../stored-v1/history.json")));
+    assert_nothing_is_lost(opened::<Memory>(include_str!(
+        "../stored-v1/lifecycle.json"
+    )));
+    assert_nothing_is_lost(opened::<Policies>(include_str!(
+        "../stored-v1/scaling.json"
+    )));
+    assert_nothing_is_lost(opened::<crate::protocol::History>(include_str!(
+        "../stored-v1/history.json"
+    )));
 }
 
 #[test]
@@ -46,7 +56,9 @@ fn a_run_that_version_1_began_is_followed_to_its_end() {
     let (mut ledger, mut old) = opened::<Ledger>(include_str!("../stored-v1/tasks.json"));
     ledger.migrate();
     let running = old.as_object_mut().unwrap().remove("running").unwrap()[0].take();
-    let [slot] = ledger.slots.as_slice() else { panic!("one run was under way") };
+    let [slot] = ledger.slots.as_slice() else {
+        panic!("one run was under way")
+    };
     let (handle, times_out_at) = slot.process().unwrap();
     assert!(matches!(slot.origin, Origin::External { .. }));
     let carried = json!({
@@ -54,6 +66,9 @@ fn a_run_that_version_1_began_is_followed_to_its_end() {
         "times_out_at": times_out_at, "handle": handle, "request_id": slot.token,
     });
     assert_eq!(carried, running);
-    assert_eq!(json!(ledger.successes), json!({ "web": { "tick": "2026-12-25T22:07:06.103Z" } }));
+    assert_eq!(
+        json!(ledger.successes),
+        json!({ "web": { "tick": "2026-12-25T22:07:06.103Z" } })
+    );
     assert_nothing_is_lost((ledger, old));
 }

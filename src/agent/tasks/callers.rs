@@ -25,7 +25,11 @@ pub struct Caller {
 
 impl Scheduler {
     pub(super) fn has_caller(&self, token: &str) -> bool {
-        self.inner.callers.borrow().get(token).is_some_and(|caller| !caller.answer.is_closed())
+        self.inner
+            .callers
+            .borrow()
+            .get(token)
+            .is_some_and(|caller| !caller.answer.is_closed())
     }
 
     pub(super) fn caller_process(&self, token: &str) -> Option<ProcessId> {
@@ -42,28 +46,46 @@ impl Scheduler {
     pub(super) async fn await_caller(&self, token: &str) {
         let is_pending = |slot: &mut Slot| slot.task.app.is_none() && slot.may_start(Moment::now());
         let began = Moment::now();
-        while self.ledger.get_mut().slot(token).is_some_and(is_pending) && !self.has_caller(token) && began.elapsed() < RETURN_PATIENCE {
+        while self.ledger.get_mut().slot(token).is_some_and(is_pending)
+            && !self.has_caller(token)
+            && began.elapsed() < RETURN_PATIENCE
+        {
             sleep(millis(50)).await;
         }
     }
 
     fn expect(&self, token: &str, process: Option<ProcessId>) -> oneshot::Receiver<Slot> {
         let (answer, answered) = oneshot::channel();
-        self.inner.callers.borrow_mut().insert(token.to_owned(), Caller { process, answer });
+        self.inner
+            .callers
+            .borrow_mut()
+            .insert(token.to_owned(), Caller { process, answer });
         answered
     }
 
     /// An error means that this host could not tell. Dropping the future withdraws the request.
     pub async fn begin_run(self: &Rc<Self>, request: RunRequest) -> Result<Grant, String> {
-        let task = TaskId { app: None, name: request.name.trim().to_owned() };
+        let task = TaskId {
+            app: None,
+            name: request.name.trim().to_owned(),
+        };
         if !(1..=LONGEST_TASK_NAME).contains(&task.name.chars().count()) {
-            return Err(format!("the name must have 1 to {LONGEST_TASK_NAME} characters"));
+            return Err(format!(
+                "the name must have 1 to {LONGEST_TASK_NAME} characters"
+            ));
         }
-        let process = ProcessId::of(request.pid).ok_or("the caller's process cannot be seen from the module; run both in one container")?;
-        self.store.as_ref().map_err(|fault| format!("tasks are held by a bad setting: {fault}"))?;
+        let process = ProcessId::of(request.pid).ok_or(
+            "the caller's process cannot be seen from the module; run both in one container",
+        )?;
+        self.store
+            .as_ref()
+            .map_err(|fault| format!("tasks are held by a bad setting: {fault}"))?;
         self.instance.first_look().await;
 
-        let (token, earlier) = (request.request_id.clone(), self.ledger.get_mut().slot(&request.request_id).cloned());
+        let (token, earlier) = (
+            request.request_id.clone(),
+            self.ledger.get_mut().slot(&request.request_id).cloned(),
+        );
         let slot = match earlier {
             // A call that is sent again gets the same answer.
             Some(slot) if slot.process().is_some() || slot.run.outcome != Outcome::Running => slot,
@@ -71,7 +93,15 @@ impl Scheduler {
                 let answered = self.expect(&token, Some(process));
                 if earlier.is_none() {
                     // The slot may be half a minute either way.
-                    self.open(task, None, request.slot, Origin::External { asked_at: Time::now() }, token);
+                    self.open(
+                        task,
+                        None,
+                        request.slot,
+                        Origin::External {
+                            asked_at: Time::now(),
+                        },
+                        token,
+                    );
                 }
                 answered.await.map_err(|_| "the request was sent again")?
             }
@@ -79,7 +109,11 @@ impl Scheduler {
         let result_file = slot.process().map(|(handle, _)| handle.result_file.clone());
         match slot.run.outcome {
             Outcome::Missed => Err(slot.run.reason.unwrap_or_default()),
-            _ => Ok(Grant { run: result_file.is_some(), reason: slot.run.reason, result_file }),
+            _ => Ok(Grant {
+                run: result_file.is_some(),
+                reason: slot.run.reason,
+                result_file,
+            }),
         }
     }
 
@@ -96,7 +130,11 @@ impl Scheduler {
         self.open(id, Some(app.name()), request.slot, Origin::Manual, token);
         match answered.await.map_err(|_| "the run was dropped")?.run {
             run if run.started_at.is_some() => Ok(run),
-            run => Err(format!("{} was not started: {}", request.task, run.reason.unwrap_or_default())),
+            run => Err(format!(
+                "{} was not started: {}",
+                request.task,
+                run.reason.unwrap_or_default()
+            )),
         }
     }
 }

@@ -49,7 +49,7 @@ pub struct Inner {
     /// By the slot's token.
     callers: RefCell<HashMap<String, callers::Caller>>,
     /// `None` for a task whose lease has been looked at, and is not watched now.
- vigils: RefCell<HashMap<TaskId, Option<Vigil>>>,
+    vigils: RefCell<HashMap<TaskId, Option<Vigil>>>,
 }
 
 impl Inner {
@@ -83,32 +83,60 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub async fn run(self: Rc<Self>) {
-        let (mut settings_changes, mut absent_since) = (self.listing.settings_changes(), HashMap::new());
-        let stored: Vec<String> = self.ledger.get().slots.iter().map(|slot| slot.token.clone()).collect();
+        let (mut settings_changes, mut absent_since) =
+            (self.listing.settings_changes(), HashMap::new());
+        let stored: Vec<String> = self
+            .ledger
+            .get()
+            .slots
+            .iter()
+            .map(|slot| slot.token.clone())
+            .collect();
         self.instance.first_look().await;
         if !self.ledger.saved_within(INTENT_PATIENCE * 5).await {
             self.skip_what_may_have_run();
         }
-        stored.into_iter().for_each(|token| _ = spawn_local(slots::resume(self.clone(), token)));
+        stored
+            .into_iter()
+            .for_each(|token| _ = spawn_local(slots::resume(self.clone(), token)));
         spawn_local(self.clone().publish_runs());
         loop {
             let (apps, now) = (self.listing.apps(), Time::now());
             let before = self.ledger.get().agendas.clone();
             self.forget_removed_tasks(&apps, &mut absent_since);
-            let tasks = apps.all.iter().flat_map(|managed| managed.settings.tasks.iter().map(move |task| (managed, task)));
-            let runnable = tasks.filter(|(managed, task)| apps.task_clash(&managed.app, task).is_none());
-            let next_slot = runnable.filter_map(|(managed, task)| self.attend(managed, task, now)).min();
+            let tasks = apps.all.iter().flat_map(|managed| {
+                managed
+                    .settings
+                    .tasks
+                    .iter()
+                    .map(move |task| (managed, task))
+            });
+            let runnable =
+                tasks.filter(|(managed, task)| apps.task_clash(&managed.app, task).is_none());
+            let next_slot = runnable
+                .filter_map(|(managed, task)| self.attend(managed, task, now))
+                .min();
             if self.ledger.get().agendas != before {
                 self.ledger.save();
             }
-            let pause = next_slot.map_or(LONGEST_ABSENCE, |slot| slot.since(Time::now()).min(LONGEST_SLEEP));
-            timeout(pause + millis(1), settings_changes.changed()).await.ok();
+            let pause = next_slot.map_or(LONGEST_ABSENCE, |slot| {
+                slot.since(Time::now()).min(LONGEST_SLEEP)
+            });
+            timeout(pause + millis(1), settings_changes.changed())
+                .await
+                .ok();
         }
     }
 
     /// The last module could not write either, so the slots that look open may have run.
     fn skip_what_may_have_run(&self) {
-        for agenda in self.ledger.get_mut().agendas.values_mut().flat_map(|agendas| agendas.values_mut()) {
+        for agenda in self
+            .ledger
+            .get_mut()
+            .agendas
+            .values_mut()
+            .flat_map(|agendas| agendas.values_mut())
+        {
             agenda.cursor = agenda.cursor.max(Time::now());
             agenda.open.clear();
         }
@@ -119,10 +147,20 @@ impl Scheduler {
         absent_since.retain(|app, _| apps.get(app).is_none() && agendas.contains_key(app));
         agendas.retain(|app, agendas| match apps.get(app) {
             Some(Managed { app, settings }) => {
-                agendas.retain(|name, _| settings.task(name).is_some_and(|task| apps.task_clash(app, task).is_none()));
+                agendas.retain(|name, _| {
+                    settings
+                        .task(name)
+                        .is_some_and(|task| apps.task_clash(app, task).is_none())
+                });
                 !agendas.is_empty()
             }
-            None => absent_since.entry(app.clone()).or_insert_with(Moment::now).elapsed() < LONGEST_ABSENCE,
+            None => {
+                absent_since
+                    .entry(app.clone())
+                    .or_insert_with(Moment::now)
+                    .elapsed()
+                    < LONGEST_ABSENCE
+            }
         });
     }
 
@@ -130,18 +168,42 @@ impl Scheduler {
     fn attend(self: &Rc<Self>, managed: &Managed, task: &Task, now: Time) -> Option<Time> {
         let id = TaskId::scheduled(&managed.app.id, &task.keys.name);
         let mut ledger = self.ledger.get_mut();
-        let agenda = ledger.agendas.entry(managed.app.id.clone()).or_default().entry(id.name.clone()).or_default();
-        let first_lost = agenda.advance(&task.schedule, task.keys.catch_up_seconds.max(SHORTEST_WINDOW), now);
-        let (open, next_slot) = (agenda.open.clone(), task.schedule.next_after(agenda.cursor.max(now)));
-        let has_slot = |due: &Time| ledger.slots_of(&id).any(|slot| slot.origin == Origin::Scheduled && slot.run.slot == *due);
+        let agenda = ledger
+            .agendas
+            .entry(managed.app.id.clone())
+            .or_default()
+            .entry(id.name.clone())
+            .or_default();
+        let first_lost = agenda.advance(
+            &task.schedule,
+            task.keys.catch_up_seconds.max(SHORTEST_WINDOW),
+            now,
+        );
+        let (open, next_slot) = (
+            agenda.open.clone(),
+            task.schedule.next_after(agenda.cursor.max(now)),
+        );
+        let has_slot = |due: &Time| {
+            ledger
+                .slots_of(&id)
+                .any(|slot| slot.origin == Origin::Scheduled && slot.run.slot == *due)
+        };
         let new: Vec<Time> = open.iter().copied().filter(|due| !has_slot(due)).collect();
         drop(ledger);
 
         let lost = std::iter::successors(first_lost, |slot| task.schedule.next_after(*slot));
-        let lost = lost.take_while(|slot| *slot <= now && !open.contains(slot)).take(MOST_LOST_SLOTS_RECORDED);
+        let lost = lost
+            .take_while(|slot| *slot <= now && !open.contains(slot))
+            .take(MOST_LOST_SLOTS_RECORDED);
         self.give_up(&id, &lost.collect::<Vec<_>>());
         for due in new {
-            self.open(id.clone(), Some(managed.app.name()), due, Origin::Scheduled, unique_token());
+            self.open(
+                id.clone(),
+                Some(managed.app.name()),
+                due,
+                Origin::Scheduled,
+                unique_token(),
+            );
         }
         if task.keys.run_on == RunOn::Leader {
             self.look_at_lease_once(TaskId::scheduled(managed.app.name(), &id.name));
@@ -149,7 +211,14 @@ impl Scheduler {
         next_slot
     }
 
-    fn open(self: &Rc<Self>, task: TaskId, app_name: Option<&str>, due: Time, origin: Origin, token: String) {
+    fn open(
+        self: &Rc<Self>,
+        task: TaskId,
+        app_name: Option<&str>,
+        due: Time,
+        origin: Origin,
+        token: String,
+    ) {
         let mut slot = Slot::new(task, due, origin, token.clone(), self.journal.host_name());
         slot.fleet_task.app = app_name.map(str::to_owned);
         self.ledger.get_mut().slots.push(slot);
@@ -159,7 +228,10 @@ impl Scheduler {
     /// What a drain waits for.
     pub fn at_work(&self) -> Vec<TaskAtWork> {
         let (ledger, now) = (self.ledger.get(), Moment::now());
-        let busy = ledger.slots.iter().filter(|slot| slot.process().is_some() || slot.may_start(now));
+        let busy = ledger
+            .slots
+            .iter()
+            .filter(|slot| slot.process().is_some() || slot.may_start(now));
         busy.map(|slot| TaskAtWork {
             label: slot.task.label(),
             process: slot.process().map(|(handle, _)| handle.process.clone()),
@@ -170,7 +242,10 @@ impl Scheduler {
 
     pub fn mark_cut(&self) {
         self.ledger.update(|ledger| {
-            let running = ledger.slots.iter_mut().filter(|slot| slot.process().is_some());
+            let running = ledger
+                .slots
+                .iter_mut()
+                .filter(|slot| slot.process().is_some());
             running.for_each(|slot| slot.is_cut = true);
         });
     }

@@ -21,7 +21,10 @@ impl Scheduler {
     /// Closes the slot in its agenda and keeps its run, both in the write that stores the slot.
     pub(super) fn note_run(&self, slot: &Slot) {
         self.ledger.update(|ledger| {
-            if let Some(agenda) = ledger.agenda(&slot.task).filter(|_| slot.origin == Origin::Scheduled) {
+            if let Some(agenda) = ledger
+                .agenda(&slot.task)
+                .filter(|_| slot.origin == Origin::Scheduled)
+            {
                 agenda.settle(slot.run.slot);
             }
             ledger.write(slot.run.clone());
@@ -34,10 +37,16 @@ impl Scheduler {
     /// Shows the cause on this slot and on those that wait behind it, until they are settled.
     pub(super) fn note_undecided(&self, slot: &Slot, cause: &str) {
         self.ledger.update(|ledger| {
-            let open = ledger.agenda(&slot.task).map(|agenda| agenda.open.clone()).unwrap_or_default();
-            for due in open.into_iter().filter(|due| *due >= slot.run.slot && slot.origin == Origin::Scheduled) {
+            let open = ledger
+                .agenda(&slot.task)
+                .map(|agenda| agenda.open.clone())
+                .unwrap_or_default();
+            for due in open.into_iter().filter(|due| *due >= slot.run.slot) {
                 let (outcome, reason) = (Outcome::Missed, Some(cause.to_owned()));
-                ledger.write(Run { host: slot.run.host.clone(), ..slot.task.run(due, outcome, reason) });
+                ledger.write(Run {
+                    host: slot.run.host.clone(),
+                    ..slot.task.run(due, outcome, reason)
+                });
             }
         });
     }
@@ -56,7 +65,11 @@ impl Scheduler {
             return;
         }
         let is_a_repeat = run.started_at.is_none()
-            && self.ledger.get().run_at(&slot.task, run.slot).is_some_and(|known| known.started_at.is_some());
+            && self
+                .ledger
+                .get()
+                .run_at(&slot.task, run.slot)
+                .is_some_and(|known| known.started_at.is_some());
         self.note_run(slot);
         match run.outcome {
             // The host that buries its lease announces a lost run.
@@ -69,15 +82,26 @@ impl Scheduler {
     /// For slots that are too old to be opened. One alert covers them all.
     pub(super) fn give_up(&self, task: &TaskId, slots: &[Time]) {
         for (index, slot) in slots.iter().enumerate() {
-            let cause = self.ledger.get().run_at(task, *slot).and_then(|run| run.reason.clone());
+            let cause = self
+                .ledger
+                .get()
+                .run_at(task, *slot)
+                .and_then(|run| run.reason.clone());
             let cause = cause.unwrap_or_else(|| "it is older than catch_up_seconds allows".into());
-            let run = Run { host: Some(self.journal.host_name()), ..task.run(*slot, Outcome::Missed, Some(cause)) };
+            let run = Run {
+                host: Some(self.journal.host_name()),
+                ..task.run(*slot, Outcome::Missed, Some(cause))
+            };
             self.ledger.update(|ledger| ledger.write(run.clone()));
             if index + 1 < slots.len() {
                 self.count_and_describe(&run);
                 continue;
             } else if index > 0 {
-                info!("task {:?} missed {} on this host before {slot}", task.label(), counted(index, "slot"));
+                info!(
+                    "task {:?} missed {} on this host before {slot}",
+                    task.label(),
+                    counted(index, "slot")
+                );
             }
             self.announce(&run);
         }
@@ -86,9 +110,15 @@ impl Scheduler {
     pub(super) fn announce(&self, run: &Run) {
         let text = self.count_and_describe(run);
         match run.outcome {
-            Outcome::Failed => self.journal.announce(Alert::TaskFailed, EventKind::Task, text, run),
-            Outcome::Missed => self.journal.announce(Alert::TaskMissed, EventKind::Task, text, run),
-            Outcome::Lost => self.journal.announce(Alert::TaskLost, EventKind::Task, text, run),
+            Outcome::Failed => self
+                .journal
+                .announce(Alert::TaskFailed, EventKind::Task, text, run),
+            Outcome::Missed => self
+                .journal
+                .announce(Alert::TaskMissed, EventKind::Task, text, run),
+            Outcome::Lost => self
+                .journal
+                .announce(Alert::TaskLost, EventKind::Task, text, run),
             Outcome::Succeeded => self.journal.record(EventKind::Task, text, run),
             // Every follower skips every slot.
             Outcome::Skipped | Outcome::Running => debug!("{text}"),
@@ -97,9 +127,20 @@ impl Scheduler {
 
     fn count_and_describe(&self, run: &Run) -> String {
         let outcome = json_name(run.outcome);
-        self.journal.count(Counter::TaskRuns, &[run.app.as_deref().unwrap_or_default(), &run.task, &outcome]);
-        let why = run.reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
-        format!("task {:?} {outcome}, for {}{why}", TaskId::of(run).label(), run.slot)
+        self.journal.count(
+            Counter::TaskRuns,
+            &[run.app.as_deref().unwrap_or_default(), &run.task, &outcome],
+        );
+        let why = run
+            .reason
+            .as_ref()
+            .map(|reason| format!(": {reason}"))
+            .unwrap_or_default();
+        format!(
+            "task {:?} {outcome}, for {}{why}",
+            TaskId::of(run).label(),
+            run.slot
+        )
     }
 
     pub(super) fn show_fleet(&self, run: Run) {
@@ -120,22 +161,44 @@ impl Scheduler {
                 self.inner.page_changed.notified().await;
                 continue;
             }
-            let (owner, number) = self.ledger.update(|ledger| ledger.page.get_or_insert_with(|| (unique_token(), None)).clone());
+            let (owner, number) = self.ledger.update(|ledger| {
+                ledger
+                    .page
+                    .get_or_insert_with(|| (unique_token(), None))
+                    .clone()
+            });
             let published = journal::publish(&**store, &owner, number, runs, Time::now()).await;
-            let explain = |error| format!("tasks --fleet lacks this host's latest runs, since they cannot be written: {error}");
-            self.problems.set("fleet runs", published.as_ref().err().map(explain));
+            let explain = |error| {
+                format!(
+                    "tasks --fleet lacks this host's latest runs, since they cannot be written: {error}"
+                )
+            };
+            self.problems
+                .set("fleet runs", published.as_ref().err().map(explain));
             match published {
                 Ok(number) => {
-                    self.ledger.update(|ledger| ledger.page = Some((owner, Some(number))));
+                    self.ledger
+                        .update(|ledger| ledger.page = Some((owner, Some(number))));
                     self.inner.page_changed.notified().await;
                 }
-                Err(error) => sleep(if error.is_denied { RETRY_AFTER_DENIAL } else { RETRY_PAUSE }).await,
+                Err(error) => {
+                    sleep(if error.is_denied {
+                        RETRY_AFTER_DENIAL
+                    } else {
+                        RETRY_PAUSE
+                    })
+                    .await
+                }
             }
         }
     }
 
     pub async fn fleet_runs(&self) -> Result<Vec<Run>, String> {
-        let store = self.store.clone()?.ok_or("there is no claim_store, so the hosts share no record of their runs; set one")?;
-        journal::read_all(&*store).await.map_err(|error| error.message)
+        let store = self.store.clone()?.ok_or(
+            "there is no claim_store, so the hosts share no record of their runs; set one",
+        )?;
+        journal::read_all(&*store)
+            .await
+            .map_err(|error| error.message)
     }
 }

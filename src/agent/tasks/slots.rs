@@ -14,7 +14,10 @@ use crate::host::{self, ProcessTable};
 use crate::pm2::WorkerState;
 use crate::settings::RunOn;
 use crate::tasks::runner::{Handle, Job, rotate_log};
-use crate::tasks::{Action, Answer, Claim, Claimed, ClaimStore, Leases, Now, Observed, Origin, Rules, Situation, Slot, StoreError};
+use crate::tasks::{
+    Action, Answer, Claim, ClaimStore, Claimed, Leases, Now, Observed, Origin, Rules, Situation,
+    Slot, StoreError,
+};
 use crate::text::json_name;
 use crate::time::{Moment, Time, millis, seconds};
 
@@ -28,19 +31,40 @@ const POLL: Duration = millis(250);
 const LONGEST_HOLD: Duration = seconds(3600);
 
 fn now() -> Now {
-    Now { time: Time::now(), moment: Moment::now() }
+    Now {
+        time: Time::now(),
+        moment: Moment::now(),
+    }
 }
 
 /// For a slot that an earlier module stored.
 pub async fn resume(scheduler: Rc<Scheduler>, token: String) {
     scheduler.await_caller(&token).await;
-    let was_running = scheduler.ledger.get_mut().slot(&token).is_some_and(|slot| slot.process().is_some());
+    let was_running = scheduler
+        .ledger
+        .get_mut()
+        .slot(&token)
+        .is_some_and(|slot| slot.process().is_some());
     let is_from_earlier_boot = was_running && scheduler.inner.has_rebooted;
-    Driver { scheduler, token, is_from_earlier_boot, prepared: None }.run().await;
+    Driver {
+        scheduler,
+        token,
+        is_from_earlier_boot,
+        prepared: None,
+    }
+    .run()
+    .await;
 }
 
 pub async fn drive(scheduler: Rc<Scheduler>, token: String) {
-    Driver { scheduler, token, is_from_earlier_boot: false, prepared: None }.run().await;
+    Driver {
+        scheduler,
+        token,
+        is_from_earlier_boot: false,
+        prepared: None,
+    }
+    .run()
+    .await;
 }
 
 struct Driver {
@@ -66,7 +90,9 @@ impl Driver {
                 slot.answered(answer, &rules, now());
             }
         }
-        scheduler.ledger.update(|ledger| ledger.slots.retain(|slot| slot.token != self.token));
+        scheduler
+            .ledger
+            .update(|ledger| ledger.slots.retain(|slot| slot.token != self.token));
         scheduler.inner.slots_changed.notify_waiters();
     }
 
@@ -74,7 +100,10 @@ impl Driver {
     fn step(&self) -> Option<(Action, Slot, Rules)> {
         let ledger = &self.scheduler.ledger;
         let slot = ledger.get_mut().slot(&self.token)?.clone();
-        let is_open = ledger.get_mut().agenda(&slot.task).is_some_and(|agenda| agenda.open.contains(&slot.run.slot));
+        let is_open = ledger
+            .get_mut()
+            .agenda(&slot.task)
+            .is_some_and(|agenda| agenda.open.contains(&slot.run.slot));
         if slot.origin == Origin::Scheduled && slot.is_deciding() && !is_open {
             return None;
         }
@@ -102,17 +131,29 @@ impl Driver {
         };
 
         // Somebody who asks for a run may have stopped the app for it.
-        let stopped = managed.map(|managed| &managed.app).filter(|app| app.is_stopped() && slot.origin == Origin::Scheduled);
+        let stopped = managed
+            .map(|managed| &managed.app)
+            .filter(|app| app.is_stopped() && slot.origin == Origin::Scheduled);
         // An app that is stopping may only be restarting.
-        let is_returning = stopped.is_some_and(|app| app.has(WorkerState::Stopping) || scheduler.drain.get().owed.contains_key(&app.id));
+        let is_returning = stopped.is_some_and(|app| {
+            app.has(WorkerState::Stopping) || scheduler.drain.get().owed.contains_key(&app.id)
+        });
         let unavailable = match (scheduler.instance.phase(), &scheduler.store) {
             (_, Err(fault)) if is_for_fleet => Some(format!("held by a bad setting: {fault}")),
             (phase, _) if phase.is_going() => Some(format!("this host is {}", json_name(phase))),
-            _ if slot.origin != Origin::Scheduled && !scheduler.has_caller(&slot.token) => Some("its caller has gone".into()),
-            _ if slot.task.app.is_some() && keys.is_none() => Some("its app was deleted, or no longer has it".into()),
+            _ if slot.origin != Origin::Scheduled && !scheduler.has_caller(&slot.token) => {
+                Some("its caller has gone".into())
+            }
+            _ if slot.task.app.is_some() && keys.is_none() => {
+                Some("its app was deleted, or no longer has it".into())
+            }
             _ => (stopped.is_some() && !is_returning).then(|| "its app is stopped".into()),
         };
-        Situation { unavailable, is_returning, ..scheduler.ledger.get().situation(slot, rules) }
+        Situation {
+            unavailable,
+            is_returning,
+            ..scheduler.ledger.get().situation(slot, rules)
+        }
     }
 
     fn store(&self) -> Option<&dyn ClaimStore> {
@@ -122,7 +163,13 @@ impl Driver {
     async fn perform(&mut self, action: Action, slot: &Slot, rules: &Rules) -> Option<Answer> {
         let scheduler = self.scheduler.clone();
         match action {
-            Action::Wait(pause) => _ = timeout(pause.min(seconds(5)), scheduler.inner.slots_changed.notified()).await,
+            Action::Wait(pause) => {
+                _ = timeout(
+                    pause.min(seconds(5)),
+                    scheduler.inner.slots_changed.notified(),
+                )
+                .await
+            }
             Action::Consult => return Some(self.consult(slot, rules).await),
             Action::Save => {
                 if slot.run.started_at.is_some() {
@@ -148,10 +195,19 @@ impl Driver {
                 let handle = self.prepared.take()?.0.handle;
                 tokio::task::spawn_local(scheduler.runners.clone().clean_up_when_ended(handle));
             }
-            Action::Observe(handle) => return Some(Answer::Observed(self.observe(&handle, slot).await)),
+            Action::Observe(handle) => {
+                return Some(Answer::Observed(self.observe(&handle, slot).await));
+            }
             Action::EndOrphans(handle, is_killing) => {
-                let signal = if is_killing { Signal::SIGKILL } else { Signal::SIGTERM };
-                ProcessTable::snapshot().session_of(&handle.process).iter().for_each(|orphan| orphan.signal(signal));
+                let signal = if is_killing {
+                    Signal::SIGKILL
+                } else {
+                    Signal::SIGTERM
+                };
+                ProcessTable::snapshot()
+                    .session_of(&handle.process)
+                    .iter()
+                    .for_each(|orphan| orphan.signal(signal));
             }
             Action::Undecided(cause) => scheduler.note_undecided(slot, &cause),
             Action::Conclude => scheduler.conclude(slot),
@@ -162,36 +218,55 @@ impl Driver {
 
     async fn consult(&self, slot: &Slot, rules: &Rules) -> Answer {
         let (scheduler, now) = (&self.scheduler, Moment::now());
- if slot.task.app.is_some() {
+        if slot.task.app.is_some() {
             // Slots that are due together share one list.
             let is_on_time = slot.is_deciding() && slot.origin == Origin::Scheduled;
- let since = if is_on_time { slot.due().moment() } else { now };
- let since = (since - LIST_AGE).clamp(now - AT_REST, now);
- scheduler.listing.since(since, LIST_PATIENCE).await;
-}
+            let since = if is_on_time { slot.due().moment() } else { now };
+            let since = (since - LIST_AGE).clamp(now - AT_REST, now);
+            scheduler.listing.since(since, LIST_PATIENCE).await;
+        }
         let is_ranked = rules.is_for_fleet && slot.origin != Origin::Manual && slot.is_deciding();
         Answer::Consulted(match is_ranked {
-            true if self.situation(slot).unavailable.is_some() => Some(scheduler.members.standing()),
-            true => Some(scheduler.members.standing_for(slot.due(), rules.uses_store).await),
+            true if self.situation(slot).unavailable.is_some() => {
+                Some(scheduler.members.standing())
+            }
+            true => Some(
+                scheduler
+                    .members
+                    .standing_for(slot.due(), rules.uses_store)
+                    .await,
+            ),
             false => None,
         })
     }
 
     async fn ask_store(&self, action: Action, slot: &Slot) -> Answer {
-        let Scheduler { problems, journal, .. } = &*self.scheduler;
+        let Scheduler {
+            problems, journal, ..
+        } = &*self.scheduler;
         let Some(store) = self.store() else {
             // The setting was removed while the slot was stored.
-            let gone = StoreError { is_denied: true, message: "there is no claim_store".into() };
+            let gone = StoreError {
+                is_denied: true,
+                message: "there is no claim_store".into(),
+            };
             return match action {
-                Action::Claim => Answer::Claimed(Claimed::Lost("a host that had a claim_store".into())),
+                Action::Claim => {
+                    Answer::Claimed(Claimed::Lost("a host that had a claim_store".into()))
+                }
                 Action::TakeLease => Answer::Leased(Err(gone)),
                 _ => Answer::LeaseWritten(Err(gone)),
             };
         };
         let leases = Leases::new(store, &slot.fleet_task);
         let report = |error: Option<&StoreError>| {
-            let consequence = "runs of a task on different hosts may overlap, since its lease cannot be written";
-            problems.set("leases", error.map(|error| format!("{consequence}: {error}")));
+            let explain = |error: &StoreError| match error.is_denied {
+                true => format!(
+                    "runs of a task on different hosts may overlap, since its lease cannot be written: {error}"
+                ),
+                false => error.to_string(),
+            };
+            problems.set("leases", error.map(explain));
         };
         let written = match action {
             Action::TakeLease => {
@@ -203,8 +278,17 @@ impl Driver {
             Action::BuryLease(lease) => self.scheduler.bury(&leases, &lease, &slot.token).await,
             _ => {
                 let claim = Claim::new(&slot.token, &journal.host_name(), Time::now());
-                let claimed = claim.attempt(store, &Claim::key(&slot.fleet_task, slot.run.slot)).await;
-                problems.set("claims", if let Claimed::Undecided(cause) = &claimed { Some(cause.clone()) } else { None });
+                let claimed = claim
+                    .attempt(store, &Claim::key(&slot.fleet_task, slot.run.slot))
+                    .await;
+                problems.set(
+                    "claims",
+                    if let Claimed::Undecided(cause) = &claimed {
+                        Some(cause.clone())
+                    } else {
+                        None
+                    },
+                );
                 return Answer::Claimed(claimed);
             }
         };
@@ -215,23 +299,62 @@ impl Driver {
     async fn prepare(&mut self, slot: &Slot, rules: &Rules) -> Result<Handle, String> {
         let scheduler = &self.scheduler;
         let Some(app) = &slot.task.app else {
-            let process = scheduler.caller_process(&slot.token).ok_or("its caller has gone")?;
-            return Ok(Handle { process, result_file: scheduler.runners.new_result_file() });
+            let process = scheduler
+                .caller_process(&slot.token)
+                .ok_or("its caller has gone")?;
+            return Ok(Handle {
+                process,
+                result_file: scheduler.runners.new_result_file(),
+            });
         };
         let apps = scheduler.listing.apps();
-        let found = apps.get(app).and_then(|managed| Some((managed.app.launch(), managed.settings.task(&slot.task.name)?)));
+        let found = apps.get(app).and_then(|managed| {
+            Some((
+                managed.app.launch(),
+                managed.settings.task(&slot.task.name)?,
+            ))
+        });
         let (mut launch, task) = found.ok_or("its app was deleted, or no longer has it")?;
-        let account = host::account(launch.user.as_deref(), launch.group.as_deref()).map_err(|cause| format!("it was not run, since {cause}"))?;
-        launch.environment.insert("PM2_LIFECYCLE_SLOT".into(), slot.run.slot.to_string());
-        launch.environment.insert("PM2_LIFECYCLE_ATTEMPT".into(), (slot.run.attempts + 1).to_string());
+        let account = host::account(launch.user.as_deref(), launch.group.as_deref())
+            .map_err(|cause| format!("it was not run, since {cause}"))?;
+        launch
+            .environment
+            .insert("PM2_LIFECYCLE_SLOT".into(), slot.run.slot.to_string());
+        launch.environment.insert(
+            "PM2_LIFECYCLE_ATTEMPT".into(),
+            (slot.run.attempts + 1).to_string(),
+        );
 
-        let log = scheduler.home.logs().join(format!("{}.log", slot.task.path()));
-        if let Some(slot) = scheduler.ledger.get_mut().slot(&self.token).filter(|slot| slot.run.attempts == 0) {
+        let log = scheduler
+            .home
+            .logs()
+            .join(format!("{}.log", slot.task.path()));
+        if let Some(slot) = scheduler
+            .ledger
+            .get_mut()
+            .slot(&self.token)
+            .filter(|slot| slot.run.attempts == 0)
+        {
             (slot.run.log_offset, slot.run.log) = (Some(rotate_log(&log)), Some(log.clone()));
         }
-        let (command, directory, environment) = (task.keys.command.clone(), launch.directory, launch.environment);
-        let job = Job { command, directory, environment, account, timeout: rules.timeout, log };
-        let prepared = scheduler.runners.prepare().await.map_err(|error| format!("could not start its runner: {error}"))?;
+        let (command, directory, environment) = (
+            task.keys.command.clone(),
+            launch.directory,
+            launch.environment,
+        );
+        let job = Job {
+            command,
+            directory,
+            environment,
+            account,
+            timeout: rules.timeout,
+            log,
+        };
+        let prepared = scheduler
+            .runners
+            .prepare()
+            .await
+            .map_err(|error| format!("could not start its runner: {error}"))?;
         Ok(self.prepared.insert((prepared, job)).0.handle.clone())
     }
 

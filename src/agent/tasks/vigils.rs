@@ -21,16 +21,32 @@ impl Scheduler {
 
     pub(super) fn keep_vigil(self: &Rc<Self>, slot: &Slot) {
         // In a large fleet the first few watchers are enough, unless the lease stands in this host's way.
-        if slot.run.outcome == Outcome::Skipped && !slot.is_crowded_out() && self.members.is_of_last_rank() {
+        if slot.run.outcome == Outcome::Skipped
+            && !slot.is_crowded_out()
+            && self.members.is_of_last_rank()
+        {
             return;
         }
-        let under_way = self.inner.vigils.borrow().get(&slot.fleet_task).cloned().flatten();
+        let under_way = self
+            .inner
+            .vigils
+            .borrow()
+            .get(&slot.fleet_task)
+            .cloned()
+            .flatten();
         let vigil = under_way.unwrap_or_default().extended(Moment::now());
         self.watch(slot.fleet_task.clone(), vigil);
     }
 
     fn watch(self: &Rc<Self>, task: TaskId, vigil: Vigil) {
-        if self.inner.vigils.borrow_mut().insert(task.clone(), Some(vigil)).flatten().is_none() {
+        if self
+            .inner
+            .vigils
+            .borrow_mut()
+            .insert(task.clone(), Some(vigil))
+            .flatten()
+            .is_none()
+        {
             spawn_local(self.clone().watch_until_over(task));
         }
     }
@@ -42,11 +58,24 @@ impl Scheduler {
             let leases = Leases::new(&**store, &task);
             // A burial whose reply was lost is repeated, or nobody would announce the run.
             if let Some(dead) = burial.take() {
-                burial = self.bury(&leases, &dead, &token).await.err().filter(|error| !error.is_denied).map(|_| dead);
+                burial = self
+                    .bury(&leases, &dead, &token)
+                    .await
+                    .err()
+                    .filter(|error| !error.is_denied)
+                    .map(|_| dead);
             }
             let is_anothers = |lease: &Lease| self.ledger.get_mut().slot(&lease.token).is_none();
-            let look = leases.current().await.map(|lease| lease.filter(is_anothers));
-            let verdict = self.inner.vigils.borrow_mut().get_mut(&task).and_then(|vigil| Some(vigil.as_mut()?.saw(look, Moment::now())));
+            let look = leases
+                .current()
+                .await
+                .map(|lease| lease.filter(is_anothers));
+            let verdict = self
+                .inner
+                .vigils
+                .borrow_mut()
+                .get_mut(&task)
+                .and_then(|vigil| Some(vigil.as_mut()?.saw(look, Moment::now())));
             match verdict {
                 Some(Verdict::Bury(dead)) if burial.is_none() => burial = Some(dead),
                 Some(Verdict::Over) if burial.is_none() => break,
@@ -55,14 +84,31 @@ impl Scheduler {
         }
         let mut vigils = self.inner.vigils.borrow_mut();
         // Callers choose their own names, so only a scheduled task is remembered as looked at.
-        if task.app.is_some() { vigils.insert(task, None) } else { vigils.remove(&task) };
+        if task.app.is_some() {
+            vigils.insert(task, None)
+        } else {
+            vigils.remove(&task)
+        };
     }
 
     /// The one host that buries a lease announces its run as lost.
-    pub(super) async fn bury(&self, leases: &Leases<'_>, dead: &Lease, token: &str) -> Result<(), StoreError> {
+    pub(super) async fn bury(
+        &self,
+        leases: &Leases<'_>,
+        dead: &Lease,
+        token: &str,
+    ) -> Result<(), StoreError> {
         if let (true, Some(run)) = (leases.bury(dead, token).await?, dead.run.clone()) {
-            let reason = format!("{} stopped renewing its lease while it ran", run.host.as_deref().unwrap_or("its host"));
-            let run = Run { outcome: Outcome::Lost, reason: Some(reason), ended_at: Some(Time::now()), ..run };
+            let reason = format!(
+                "{} stopped renewing its lease while it ran",
+                run.host.as_deref().unwrap_or("its host")
+            );
+            let run = Run {
+                outcome: Outcome::Lost,
+                reason: Some(reason),
+                ended_at: Some(Time::now()),
+                ..run
+            };
             self.announce(&run);
             self.show_fleet(run);
         }

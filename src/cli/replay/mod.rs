@@ -11,8 +11,8 @@ use super::args::ReplayOptions;
 use super::output::{BOLD, bars, paint, peaks, remark};
 use super::{Context, Exit, NO, YES};
 use crate::scaling::trace::{self, LARGEST_FILE};
-use crate::scaling::{Replay, Score, in_cores, replay};
 use crate::scaling::tune::Choice;
+use crate::scaling::{Replay, Score, in_cores, replay};
 use crate::settings::AppSettings;
 use crate::text::counted;
 
@@ -22,8 +22,8 @@ const CHART_HEIGHT: usize = 5;
 
 pub fn run(mut context: Context, options: &ReplayOptions) -> Exit {
     let cores = options.cores.into();
- let stored = Choice::of(&context.settings().scaling, cores);
- context.override_with(options.set.iter().cloned())?;
+    let stored = Choice::of(&context.settings().scaling, cores);
+    context.override_with(options.set.iter().cloned())?;
     let installed = AppSettings::parse(
         "replay",
         &Default::default(),
@@ -47,7 +47,8 @@ pub fn run(mut context: Context, options: &ReplayOptions) -> Exit {
     }
     let demand = in_cores(trace.rates, options.peak_cores);
     let draw = |picture: &dyn Fn() -> String| match &options.svg {
-        Some(path) => fs::write(path, picture()).map_err(|error| format!("could not write {}: {error}", path.display())),
+        Some(path) => fs::write(path, picture())
+            .map_err(|error| format!("could not write {}: {error}", path.display())),
         None => Ok(()),
     };
     if options.tune {
@@ -89,9 +90,9 @@ fn read_file(path: &Path) -> io::Result<Vec<u8>> {
 }
 
 fn write_csv(
-    demand: &[f64], Replay { workers,
-        serving,
-        ..
+    demand: &[f64],
+    Replay {
+        workers, serving, ..
     }: &Replay,
 ) -> io::Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());

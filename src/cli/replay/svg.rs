@@ -42,7 +42,9 @@ pub fn draw(demand: &[f64], replay: &Replay) -> String {
 "##
         )
     };
-    let legend = format!(r#"<tspan fill="{DEMAND_COLOUR}">■ demand, in cores</tspan><tspan dx="20" fill="{WORKERS_COLOUR}">— workers</tspan>"#);
+    let legend = format!(
+        r#"<tspan fill="{DEMAND_COLOUR}">■ demand, in cores</tspan><tspan dx="20" fill="{WORKERS_COLOUR}">— workers</tspan>"#
+    );
     let content = format!(
         r#"{}<path d="M0 {HEIGHT}{}V{HEIGHT}Z" fill="{DEMAND_COLOUR}"/>
 <path d="M0 {HEIGHT}{}" fill="none" stroke="{WORKERS_COLOUR}" stroke-width="1.5"/>"#,
@@ -66,25 +68,46 @@ pub fn draw_frontier(tuning: &Tuning) -> String {
     };
     let level = |(index, label): (usize, &&str)| {
         let y = HEIGHT * index as f64 / lowest;
-        format!(r##"<line x2="{WIDTH}" y1="{y}" y2="{y}" stroke="#ddd"/><text x="-4" y="{y}" dy="4" text-anchor="end">{label}</text>"##)
+        format!(
+            r##"<line x2="{WIDTH}" y1="{y}" y2="{y}" stroke="#ddd"/><text x="-4" y="{y}" dy="4" text-anchor="end">{label}</text>"##
+        )
     };
     let tick = |index: usize| {
         let share = index as f64 / DIVISIONS as f64;
-        format!(r#"<text x="{}" y="{HEIGHT}" dy="20" text-anchor="middle">{}</text>"#, WIDTH * share, right * share)
+        format!(
+            r#"<text x="{}" y="{HEIGHT}" dy="20" text-anchor="middle">{}</text>"#,
+            WIDTH * share,
+            right * share
+        )
     };
     let mark = |(name, point, dy): (&str, &Point, i32)| {
         let (x, y) = place(point);
-        format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="5" fill="{WORKERS_COLOUR}"/><text x="{x:.1}" y="{y:.1}" dy="{dy}" text-anchor="middle">{name}</text>"#)
+        format!(
+            r#"<circle cx="{x:.1}" cy="{y:.1}" r="5" fill="{WORKERS_COLOUR}"/><text x="{x:.1}" y="{y:.1}" dy="{dy}" text-anchor="middle">{name}</text>"#
+        )
     };
-    let marked = [("current", &tuning.current, -10)].into_iter().chain(tuning.best.iter().map(|best| ("best", best, 18)));
-    let line: Vec<String> = tuning.frontier.iter().map(place).map(|(x, y)| format!("{x:.1},{y:.1}")).collect();
+    let marked = [("current", &tuning.current, -10)]
+        .into_iter()
+        .chain(tuning.best.iter().map(|best| ("best", best, 18)));
+    let line: Vec<String> = tuning
+        .frontier
+        .iter()
+        .map(place)
+        .map(|(x, y)| format!("{x:.1},{y:.1}"))
+        .collect();
     let parts: [String; 4] = [
         POWERS.iter().enumerate().map(level).collect(),
         (0..=DIVISIONS).map(tick).collect(),
-        format!(r#"<polyline points="{}" fill="none" stroke="{DEMAND_COLOUR}" stroke-width="2"/>"#, line.join(" ")),
+        format!(
+            r#"<polyline points="{}" fill="none" stroke="{DEMAND_COLOUR}" stroke-width="2"/>"#,
+            line.join(" ")
+        ),
         marked.map(mark).collect(),
     ];
-    framed("The frontier of unserved demand against mean workers", &parts.join("\n"))
+    framed(
+        "The frontier of unserved demand against mean workers",
+        &parts.join("\n"),
+    )
 }
 
 fn framed(title: &str, content: &str) -> String {

@@ -8,7 +8,7 @@ use super::Alibaba;
 use super::api::{ESS, PAGE_SIZE, parameters};
 use crate::cloud::{CloudError, Completion, Fault, Result};
 use crate::lifecycle::{Barrier, Hold, Hook, Peer, Verdict, batch_barrier};
-use crate::text::{counted, sha256_hex, json_name};
+use crate::text::{counted, json_name, sha256_hex};
 use crate::time::{Moment, Time, seconds};
 
 /// For the whole wait, and shared by the batch.

@@ -7,7 +7,7 @@ use url::{Position, Url};
 use super::signer::{Pairs, authorization, canonical_query};
 use crate::cloud::http::fetch;
 use crate::cloud::metadata::{KeyCache, Metadata, RoleKeys};
-use crate::cloud::{CloudError, Fault, Route, Result, api_fault, http_client, variable};
+use crate::cloud::{CloudError, Fault, Result, Route, api_fault, http_client, variable};
 use crate::settings::Settings;
 use crate::text::sha256_hex;
 use crate::time::Time;

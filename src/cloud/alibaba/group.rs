@@ -66,8 +66,10 @@ impl ListedHook {
                 Verdict::Abandon
             },
             // A hook with no target is listed with one that ends so.
- notifies: self.notification_arn.is_some_and(|target| !target.is_empty() && !target.ends_with("null/null")),
- longest_hold: Some(seconds(21_600)),
+            notifies: self
+                .notification_arn
+                .is_some_and(|target| !target.is_empty() && !target.ends_with("null/null")),
+            longest_hold: Some(seconds(21_600)),
         })
     }
 }
@@ -209,5 +211,4 @@ impl Balancers for Alibaba {
             ..Balancing::default()
         })
     }
-
-    }
+}

@@ -8,7 +8,7 @@ use super::api::{ECS, PAGE_SIZE, numbered, parameters};
 use crate::cloud::{CloudError, Fault, Result};
 use crate::home::MODULE_NAME;
 use crate::lifecycle::{Peer, Verdict};
-use crate::text::{sha256_hex, json_name};
+use crate::text::{json_name, sha256_hex};
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]

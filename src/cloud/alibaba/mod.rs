@@ -20,7 +20,7 @@ pub use policy::policy;
 use super::metadata::Metadata;
 use super::{Identity, Notices, Result};
 use crate::lifecycle::Interruption;
-use crate::settings::{Settings, Bucket};
+use crate::settings::{Bucket, Settings};
 use crate::time::{Moment, Time, seconds};
 
 const METADATA_ADDRESS: &str = "http://100.100.100.200";
@@ -75,7 +75,8 @@ impl Notices for Alibaba {
         };
         let at = Time::parse(&at_text).ok_or_else(|| metadata.unexpected(PATH, &at_text))?;
         Ok(Some(Interruption {
-            hibernates: false, at: metadata.moment_of(at),
+            hibernates: false,
+            at: metadata.moment_of(at),
             at_text,
             longest_warning: self.spot_warning(),
         }))
@@ -86,7 +87,11 @@ impl Notices for Alibaba {
 fn the_metadata_address_is_the_setting_then_the_default_and_none_off_the_cloud() {
     let address = |settings: &Settings, on_ecs| {
         let cloud = Alibaba::new(settings, on_ecs);
-        cloud.api.metadata().ok().map(|metadata| metadata.base.to_string())
+        cloud
+            .api
+            .metadata()
+            .ok()
+            .map(|metadata| metadata.base.to_string())
     };
     let mut settings = Settings::default();
     assert_eq!(address(&settings, true).unwrap(), "http://100.100.100.200/");
@@ -97,5 +102,8 @@ fn the_metadata_address_is_the_setting_then_the_default_and_none_off_the_cloud()
 
 #[test]
 fn the_apis_are_reached_inside_the_vpc() {
-    assert_eq!(api::ESS.default_address("cn-hangzhou"), "https://ess-vpc.cn-hangzhou.aliyuncs.com/");
+    assert_eq!(
+        api::ESS.default_address("cn-hangzhou"),
+        "https://ess-vpc.cn-hangzhou.aliyuncs.com/"
+    );
 }

@@ -31,14 +31,24 @@ pub struct OssClaims {
 
 /// The internal address works from a VPC with no way out, but only within its region.
 fn default_address(bucket: &str, region: &str, own_region: Option<&str>) -> String {
-    let network = if own_region == Some(region) { "-internal" } else { "" };
+    let network = if own_region == Some(region) {
+        "-internal"
+    } else {
+        ""
+    };
     format!("https://{bucket}.oss-{region}{network}.aliyuncs.com")
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Operation { Create, Overwrite, Read }
+enum Operation {
+    Create,
+    Overwrite,
+    Read,
+}
 
-fn failure(message: String) -> StoreError { CloudError::new(Fault::Other, message).into() }
+fn failure(message: String) -> StoreError {
+    CloudError::new(Fault::Other, message).into()
+}
 
 impl OssClaims {
     pub fn new(api: Rc<Api>, address: Bucket) -> Self {
@@ -59,17 +69,23 @@ impl OssClaims {
     fn refuse_if_unsound(&self) -> Result<(), StoreError> {
         if self.is_sound.get() == Some(false) {
             let advice = "use a bucket on which versioning was never enabled";
-            return Err(failure(format!("{} is refused: the bucket is versioned, so every host would win every claim; {advice}",
-                self.name()))); }
+            return Err(failure(format!(
+                "{} is refused: the bucket is versioned, so every host would win every claim; {advice}",
+                self.name()
+            )));
+        }
         Ok(())
     }
 
-    async fn probe_once(&self) -> Result<(), StoreError> { if self.is_sound.get().is_none() { self.check().await?; } self.refuse_if_unsound() }
+    async fn probe_once(&self) -> Result<(), StoreError> {
+        if self.is_sound.get().is_none() {
+            self.check().await?;
+        }
+        self.refuse_if_unsound()
+    }
 
- async fn put_if_absent(&self, key: &str, body: &[u8]) -> Result<bool, StoreError> {
-        let reply = self
-            .request(Operation::Create, key, body)
-            .await?;
+    async fn put_if_absent(&self, key: &str, body: &[u8]) -> Result<bool, StoreError> {
+        let reply = self.request(Operation::Create, key, body).await?;
         // Versioning can be switched on at any time.
         if reply.headers().contains_key("x-oss-version-id") {
             self.is_sound.set(Some(false));
@@ -84,8 +100,12 @@ impl OssClaims {
         key: &str,
         body: &[u8],
     ) -> Result<http::Response<String>, StoreError> {
-        let permission = if operation == Operation::Read { "oss:GetObject" } else { "oss:PutObject" };
- let action = format!("{permission} on {}", self.name());
+        let permission = if operation == Operation::Read {
+            "oss:GetObject"
+        } else {
+            "oss:PutObject"
+        };
+        let action = format!("{permission} on {}", self.name());
         let request = self
             .signed(operation, key, body)
             .await
@@ -96,31 +116,43 @@ impl OssClaims {
         let code = xml_element(reply.body(), "Code")
             .unwrap_or(reply.status().as_str())
             .to_owned();
-        let is_an_answer = matches!((operation, reply.status(), code.as_str()), (Operation::Create, StatusCode::CONFLICT, "FileAlreadyExists") | (Operation::Read, StatusCode::NOT_FOUND, "NoSuchKey"));
- if reply.status().is_success() || is_an_answer
-        {
+        let is_an_answer = matches!(
+            (operation, reply.status(), code.as_str()),
+            (Operation::Create, StatusCode::CONFLICT, "FileAlreadyExists")
+                | (Operation::Read, StatusCode::NOT_FOUND, "NoSuchKey")
+        );
+        if reply.status().is_success() || is_an_answer {
             return Ok(reply);
         }
-        let detail = match fault(&code) { Fault::Denied => xml_element(reply.body(), "Message").unwrap_or_default(), _ => "check the bucket's name and region" };
- let error = CloudError::refused(fault(&code), &action, &code, detail);
+        let detail = match fault(&code) {
+            Fault::Denied => xml_element(reply.body(), "Message").unwrap_or_default(),
+            _ => "check the bucket's name and region",
+        };
+        let error = CloudError::refused(fault(&code), &action, &code, detail);
         self.api.keys.forget_if_refused(&error);
         Err(error.into())
     }
 
     async fn signed(
-        &self, operation: Operation,
+        &self,
+        operation: Operation,
         key: &str,
         body: &[u8],
     ) -> Result<reqwest::RequestBuilder, Box<dyn Error>> {
         let Bucket {
-            name: bucket, prefix, region: named_region,
+            name: bucket,
+            prefix,
+            region: named_region,
             ..
         } = &self.address;
         let own_region = match (self.api.metadata(), named_region) {
             (Err(_), Some(_)) => None,
             (metadata, _) => Some(metadata?.identity().await?.region),
         };
-        let region = named_region.clone().or(own_region.clone()).unwrap_or_default();
+        let region = named_region
+            .clone()
+            .or(own_region.clone())
+            .unwrap_or_default();
         let base = match self.api.api_url.clone()? {
             Some(url) => format!("{}/{bucket}", url.as_str().trim_end_matches('/')),
             None => default_address(bucket, &region, own_region.as_deref()),
@@ -132,9 +164,16 @@ impl OssClaims {
         let url = Url::parse(&format!("{base}{path}"))?;
 
         let request = http::Request::builder()
-            .method(if operation == Operation::Read { Method::GET } else { Method::PUT })
+            .method(if operation == Operation::Read {
+                Method::GET
+            } else {
+                Method::PUT
+            })
             .uri(url.as_str())
-            .header("x-oss-forbid-overwrite", (operation != Operation::Overwrite).to_string());
+            .header(
+                "x-oss-forbid-overwrite",
+                (operation != Operation::Overwrite).to_string(),
+            );
         let (mut parts, ()) = request.body(())?.into_parts();
         let keys = self.api.credentials().await?;
         let credential = Credential {
@@ -174,14 +213,19 @@ impl ClaimStore for OssClaims {
     }
 
     async fn write(&self, key: &str, body: &[u8]) -> Result<(), StoreError> {
-        self.request(Operation::Overwrite, key, body).await.map(drop)
+        self.request(Operation::Overwrite, key, body)
+            .await
+            .map(drop)
     }
 
     async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
         // Reading back our own write proves nothing unless the condition is known to hold.
         self.probe_once().await?;
         let reply = self.request(Operation::Read, key, b"").await?;
-        Ok(reply.status().is_success().then(|| reply.into_body().into_bytes()))
+        Ok(reply
+            .status()
+            .is_success()
+            .then(|| reply.into_body().into_bytes()))
     }
 
     /// Writes one probe object twice: the second write must be refused.
@@ -190,14 +234,22 @@ impl ClaimStore for OssClaims {
             && self.put_if_absent(PROBE_KEY, b"{}").await?;
         self.is_sound.set(Some(!overwritten));
         self.refuse_if_unsound()?;
- self.request(Operation::Read, PROBE_KEY, b"").await.map(drop)
+        self.request(Operation::Read, PROBE_KEY, b"")
+            .await
+            .map(drop)
     }
 }
 
 #[test]
 fn a_bucket_in_the_instances_own_region_is_reached_from_inside() {
     let from = |own_region| default_address("b", "cn-hangzhou", own_region);
-    assert_eq!(from(Some("cn-hangzhou")), "https://b.oss-cn-hangzhou-internal.aliyuncs.com");
-    assert_eq!(from(Some("cn-beijing")), "https://b.oss-cn-hangzhou.aliyuncs.com");
+    assert_eq!(
+        from(Some("cn-hangzhou")),
+        "https://b.oss-cn-hangzhou-internal.aliyuncs.com"
+    );
+    assert_eq!(
+        from(Some("cn-beijing")),
+        "https://b.oss-cn-hangzhou.aliyuncs.com"
+    );
     assert_eq!(from(None), "https://b.oss-cn-hangzhou.aliyuncs.com");
 }

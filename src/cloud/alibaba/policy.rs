@@ -4,7 +4,9 @@ use async_trait::async_trait;
 use serde_json::{Value, json};
 
 use super::Alibaba;
-use crate::cloud::{CloudError, PROBE_INSTANCE, PROBE_NAME, Permissions, Provider, own_bucket, uses_hooks};
+use crate::cloud::{
+    CloudError, PROBE_INSTANCE, PROBE_NAME, Permissions, Provider, own_bucket, uses_hooks,
+};
 use crate::lifecycle::{Balancing, Verdict};
 use crate::settings::Settings;
 
@@ -32,7 +34,7 @@ pub fn policy(settings: &Settings) -> Value {
         ]);
     }
     if let Some(store) = own_bucket(settings, Provider::Alibaba) {
-statements.push(allow(
+        statements.push(allow(
             &["oss:PutObject", "oss:GetObject"],
             &format!("acs:oss:*:*:{}/{}*", store.name, store.prefix),
         ));

@@ -13,7 +13,10 @@ use crate::cloud::{Balancers, Result, TargetGroups};
 use crate::lifecycle::Balancing;
 use crate::time::seconds;
 
-pub(super) struct Attributes { delay: Option<Duration>, is_network: bool }
+pub(super) struct Attributes {
+    delay: Option<Duration>,
+    is_network: bool,
+}
 
 impl Aws {
     async fn load_balancing(&self) -> Result<Client> {
@@ -22,10 +25,7 @@ impl Aws {
         ))
     }
 
-    pub(super) async fn attributes(
-        &self,
-        target_group: &str,
-    ) -> Result<Attributes> {
+    pub(super) async fn attributes(&self, target_group: &str) -> Result<Attributes> {
         let reply = self
             .load_balancing()
             .await?
@@ -37,7 +37,13 @@ impl Aws {
             self.session
                 .failure("elasticloadbalancing:DescribeTargetGroupAttributes", error)
         })?;
-        let value = |key| reply.attributes().iter().find(|attribute| attribute.key() == Some(key))?.value();
+        let value = |key| {
+            reply
+                .attributes()
+                .iter()
+                .find(|attribute| attribute.key() == Some(key))?
+                .value()
+        };
         let delay = value("deregistration_delay.timeout_seconds");
         Ok(Attributes {
             delay: delay.and_then(|delay| delay.parse().ok()).map(seconds),
@@ -95,7 +101,7 @@ impl Balancers for Aws {
                 .extend_from_slice(group.target_group_arns());
             balancing.others |= !group.load_balancer_names().is_empty();
             balancing.replaces_unhealthy = replaces_unhealthy(&group);
- for source in group.traffic_sources() {
+            for source in group.traffic_sources() {
                 match source.identifier() {
                     Some(arn) if balancing.target_groups.iter().any(|known| known == arn) => {}
                     Some(arn) if source.r#type() == Some("elbv2") => {
@@ -123,7 +129,12 @@ fn replaces_unhealthy(group: &AutoScalingGroup) -> bool {
     let mut checks = group.health_check_type().unwrap_or_default().split(',');
     let mut suspended = group.suspended_processes().iter();
     checks.any(|check| matches!(check.trim(), "ELB" | "VPC_LATTICE"))
-        && !suspended.any(|process| matches!(process.process_name(), Some("HealthCheck" | "ReplaceUnhealthy")))
+        && !suspended.any(|process| {
+            matches!(
+                process.process_name(),
+                Some("HealthCheck" | "ReplaceUnhealthy")
+            )
+        })
 }
 
 #[async_trait(?Send)]

@@ -27,13 +27,18 @@ impl Hooks for Aws {
 
     async fn membership(&self) -> Result<Membership> {
         let id = self.session.instance_id().await?;
-        let call = self.auto_scaling().await?.describe_auto_scaling_instances().instance_ids(&id);
- let reply = call.into_paginator().items().send().try_collect().await;
+        let call = self
+            .auto_scaling()
+            .await?
+            .describe_auto_scaling_instances()
+            .instance_ids(&id);
+        let reply = call.into_paginator().items().send().try_collect().await;
         let reply = reply.map_err(|error| {
             self.session
                 .failure("autoscaling:DescribeAutoScalingInstances", error)
         })?;
-        let own = reply.iter()
+        let own = reply
+            .iter()
             .find(|instance| instance.instance_id() == Some(&id));
         Ok(own.map_or(Membership::OUTSIDE, |own| Membership {
             group: own.auto_scaling_group_name().map(str::to_owned),
@@ -84,7 +89,10 @@ impl Hooks for Aws {
         let call = call
             .lifecycle_hook_name(&hook.name)
             .instance_id(self.session.instance_id().await?);
-        let reply = call.lifecycle_action_result(json_name(verdict)).send().await;
+        let reply = call
+            .lifecycle_action_result(json_name(verdict))
+            .send()
+            .await;
         reply.map_err(|error| {
             self.session
                 .failure("autoscaling:CompleteLifecycleAction", error)
@@ -100,8 +108,13 @@ fn hook(listed: &LifecycleHook) -> Option<Hook> {
         _ => return None,
     };
     let timeout = seconds(listed.heartbeat_timeout().unwrap_or(3600).max(1) as u64);
- let stated = listed.global_timeout().filter(|limit| *limit > 0).map(|limit| seconds(limit as u64));
- Some(Hook { timeout, longest_hold: stated.or(Some((timeout * 100).min(seconds(48 * 3600)))),
+    let stated = listed
+        .global_timeout()
+        .filter(|limit| *limit > 0)
+        .map(|limit| seconds(limit as u64));
+    Some(Hook {
+        timeout,
+        longest_hold: stated.or(Some((timeout * 100).min(seconds(48 * 3600)))),
         default_result: if listed.default_result() == Some("CONTINUE") {
             Verdict::Continue
         } else {

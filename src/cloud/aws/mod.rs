@@ -19,7 +19,7 @@ use url::Url;
 
 use super::metadata::Metadata;
 use super::variable;
-use crate::settings::{Settings, Bucket, is_off};
+use crate::settings::{Bucket, Settings, is_off};
 
 pub struct Aws {
     session: Arc<Session>,

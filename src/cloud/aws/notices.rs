@@ -6,8 +6,8 @@ use async_trait::async_trait;
 use serde::Deserialize;
 
 use super::Aws;
-use crate::cloud::{Advisories, Identity, Notices, Result};
 use crate::cloud::metadata::Metadata;
+use crate::cloud::{Advisories, Identity, Notices, Result};
 use crate::lifecycle::{Interruption, Target};
 use crate::text::excerpt;
 use crate::time::{Moment, Time, seconds};
@@ -43,7 +43,8 @@ fn interruption(metadata: &Metadata, action: &str, time: &str) -> Option<Interru
         _ => return None,
     };
     Some(Interruption {
-        hibernates, at: metadata.moment_of(Time::parse(time)?),
+        hibernates,
+        at: metadata.moment_of(Time::parse(time)?),
         at_text: time.to_owned(),
         longest_warning,
     })
@@ -73,12 +74,11 @@ impl Notices for Aws {
             .and_then(|time| interruption(metadata, "terminate", &time))
             .filter(|notice| notice.at > Moment::now()))
     }
-
-    }
+}
 
 #[async_trait(?Send)]
 impl Advisories for Aws {
- async fn target(&self) -> Result<Option<Target>> {
+    async fn target(&self) -> Result<Option<Target>> {
         const PATH: &str = "meta-data/autoscaling/target-lifecycle-state";
         let metadata = self.session.metadata()?;
         let Some(state) = metadata.text(PATH).await? else {

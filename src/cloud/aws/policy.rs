@@ -5,8 +5,8 @@ use serde_json::{Value, json};
 
 use super::Aws;
 use crate::cloud::{
-    CloudError, Hooks, PROBE_INSTANCE, PROBE_NAME, Permissions, Place, Provider, own_bucket, uses_hooks,
-    variable,
+    CloudError, Hooks, PROBE_INSTANCE, PROBE_NAME, Permissions, Place, Provider, own_bucket,
+    uses_hooks, variable,
 };
 use crate::lifecycle::{Balancing, Hook, Transition, Verdict};
 use crate::settings::{Settings, is_off};
@@ -43,10 +43,20 @@ pub fn policy(settings: &Settings, place: &Place) -> Value {
                 "elasticloadbalancing:DeregisterTargets",
                 "elasticloadbalancing:RegisterTargets",
             ],
-            &format!("{arn}:elasticloadbalancing:*:*:targetgroup/*"), ),
+            &format!("{arn}:elasticloadbalancing:*:*:targetgroup/*"),
+        ),
         // RegisterTargets makes these calls with the caller's rights.
-        allow("RegisterAgain", &["ec2:DescribeInstances", "ec2:DescribeInternetGateways", "ec2:DescribeSubnets", "ec2:DescribeVpcs"], "*"),
- ];
+        allow(
+            "RegisterAgain",
+            &[
+                "ec2:DescribeInstances",
+                "ec2:DescribeInternetGateways",
+                "ec2:DescribeSubnets",
+                "ec2:DescribeVpcs",
+            ],
+            "*",
+        ),
+    ];
     let named = &settings.host.beanstalk_environment;
     let on_beanstalk = !is_off(named)
         && (place.is_beanstalk
@@ -84,7 +94,9 @@ pub fn policy(settings: &Settings, place: &Place) -> Value {
             &stacks,
         ));
     }
-    if place.is_only_for_queues { statements.clear(); }
+    if place.is_only_for_queues {
+        statements.clear();
+    }
     if !place.queues.is_empty() {
         let queues = place.queues.iter().map(|queue| {
             let region = super::sqs::region_of(queue).or(place.region.as_deref());
@@ -94,7 +106,7 @@ pub fn policy(settings: &Settings, place: &Place) -> Value {
         statements.push(json!({ "Sid": "ReadQueues", "Effect": "Allow", "Action": ["sqs:GetQueueAttributes"], "Resource": queues }));
     }
     if let Some(store) = own_bucket(settings, Provider::Aws) {
-statements.push(allow(
+        statements.push(allow(
             "ClaimSlots",
             &["s3:PutObject", "s3:GetObject"],
             &format!("{arn}:s3:::{}/{}*", store.name, store.prefix),
@@ -103,11 +115,16 @@ statements.push(allow(
         statements.push(allow(
             "SeeUnclaimedSlots",
             &["s3:ListBucket"],
-            &format!("{arn}:s3:::{}", store.name), ));
+            &format!("{arn}:s3:::{}", store.name),
+        ));
         // For a bucket with SSE-KMS. With S3 Bucket Keys the context is the bucket, and otherwise the object.
         let bucket = format!("{arn}:s3:::{}", store.name);
         let objects = format!("{bucket}/{}*", store.prefix);
-        let mut use_key = allow("UseBucketKey", &["kms:GenerateDataKey", "kms:Decrypt"], &format!("{arn}:kms:*:*:key/*"));
+        let mut use_key = allow(
+            "UseBucketKey",
+            &["kms:GenerateDataKey", "kms:Decrypt"],
+            &format!("{arn}:kms:*:*:key/*"),
+        );
         use_key["Condition"] = json!({ "StringLike": {
             "kms:ViaService": "s3.*.amazonaws.com*",
             "kms:EncryptionContext:aws:s3:arn": [bucket, objects],

@@ -7,8 +7,8 @@ use object_store::aws::{AmazonS3, AmazonS3Builder, AwsCredential};
 
 use object_store::path::Path;
 use object_store::{
-    Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    StaticCredentialProvider, UpdateVersion,
+    Error, ObjectStore, ObjectStoreExt, PutMode, RetryConfig, StaticCredentialProvider,
+    UpdateVersion,
 };
 use url::Url;
 
@@ -27,7 +27,11 @@ pub struct S3Claims {
 
 /// The FIPS endpoints take the bucket only in the host name.
 fn default_endpoint(bucket: &str, region: &str, Variant { fips, dual_stack }: Variant) -> String {
-    let service = if fips { format!("{bucket}.s3-fips") } else { "s3".into() };
+    let service = if fips {
+        format!("{bucket}.s3-fips")
+    } else {
+        "s3".into()
+    };
     let stack = if dual_stack { ".dualstack" } else { "" };
     let country = if region.starts_with("cn-") { ".cn" } else { "" };
     format!("https://{service}{stack}.{region}.amazonaws.com{country}")
@@ -44,8 +48,12 @@ impl S3Claims {
             None => self.session.region().await?,
         };
         let named = self.session.endpoint("S3")?;
-        let variant = match named { Some(_) => Variant::default(), None => self.session.variant().await };
-        let endpoint = named.unwrap_or_else(|| default_endpoint(&self.address.name, &region, variant));
+        let variant = match named {
+            Some(_) => Variant::default(),
+            None => self.session.variant().await,
+        };
+        let endpoint =
+            named.unwrap_or_else(|| default_endpoint(&self.address.name, &region, variant));
         let keys = self.session.credentials().await?;
         let credential = AwsCredential {
             key_id: keys.access_key_id,
@@ -59,7 +67,8 @@ impl S3Claims {
                 Route::Proxied,
                 &Url::parse(&endpoint)?,
             )?))
-            .with_endpoint(endpoint).with_virtual_hosted_style_request(variant.fips)
+            .with_endpoint(endpoint)
+            .with_virtual_hosted_style_request(variant.fips)
             .with_credentials(Arc::new(StaticCredentialProvider::new(credential)))
             // The caller retries, after reading the claim back.
             .with_retry(RetryConfig {
@@ -89,10 +98,13 @@ impl S3Claims {
         call(bucket, path).await.map_err(|error| {
             let cause = root_cause(&error);
             let body = error.to_string();
- let error = match xml_element(&body, "Code") {
-                Some(code @ "AccessDenied") => {
-                    CloudError::refused(Fault::Denied, &action, code, xml_element(&body, "Message").unwrap_or_default())
-                }
+            let error = match xml_element(&body, "Code") {
+                Some(code @ "AccessDenied") => CloudError::refused(
+                    Fault::Denied,
+                    &action,
+                    code,
+                    xml_element(&body, "Message").unwrap_or_default(),
+                ),
                 Some(code)
                     if code.contains("Token")
                         || code.contains("Signature")
@@ -109,7 +121,8 @@ impl S3Claims {
                 None => CloudError::unreachable(&action, &cause),
             };
             self.session.keys.forget_if_refused(&error);
-            error.into() })
+            error.into()
+        })
     }
 }
 
@@ -129,14 +142,20 @@ impl ClaimStore for S3Claims {
     }
 
     async fn write(&self, key: &str, body: &[u8]) -> Result<(), StoreError> {
-        self.with_object("s3:PutObject", key, async |bucket, path| bucket.put(&path, body.to_vec().into()).await.map(drop)).await
+        self.with_object("s3:PutObject", key, async |bucket, path| {
+            bucket.put(&path, body.to_vec().into()).await.map(drop)
+        })
+        .await
     }
 
     async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, StoreError> {
-        self.with_object("s3:GetObject", key, async |bucket, path| match bucket.get(&path).await {
-            Err(error @ Error::NotFound { .. }) if !lacks_bucket(&error) => Ok(None),
-            found => Ok(Some(found?.bytes().await?.to_vec())),
-        }).await
+        self.with_object("s3:GetObject", key, async |bucket, path| {
+            match bucket.get(&path).await {
+                Err(error @ Error::NotFound { .. }) if !lacks_bucket(&error) => Ok(None),
+                found => Ok(Some(found?.bytes().await?.to_vec())),
+            }
+        })
+        .await
     }
 
     /// A write on a condition that cannot hold. S3 asks for both permissions before it looks at the condition.
@@ -174,10 +193,28 @@ fn the_default_endpoint_follows_the_region_and_the_variant() {
     for (region, fips, dual_stack, host) in [
         ("eu-west-1", false, false, "s3.eu-west-1.amazonaws.com"),
         ("cn-north-1", false, false, "s3.cn-north-1.amazonaws.com.cn"),
-        ("cn-north-1", false, true, "s3.dualstack.cn-north-1.amazonaws.com.cn"),
-        ("us-east-1", true, false, "b.s3-fips.us-east-1.amazonaws.com"),
-        ("us-east-1", true, true, "b.s3-fips.dualstack.us-east-1.amazonaws.com"),
+        (
+            "cn-north-1",
+            false,
+            true,
+            "s3.dualstack.cn-north-1.amazonaws.com.cn",
+        ),
+        (
+            "us-east-1",
+            true,
+            false,
+            "b.s3-fips.us-east-1.amazonaws.com",
+        ),
+        (
+            "us-east-1",
+            true,
+            true,
+            "b.s3-fips.dualstack.us-east-1.amazonaws.com",
+        ),
     ] {
-        assert_eq!(default_endpoint("b", region, Variant { fips, dual_stack }), format!("https://{host}"));
+        assert_eq!(
+            default_endpoint("b", region, Variant { fips, dual_stack }),
+            format!("https://{host}")
+        );
     }
 }

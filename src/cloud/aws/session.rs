@@ -19,7 +19,6 @@ use aws_credential_types::provider::{ProvideCredentials, future};
 use aws_sdk_autoscaling::config::http::HttpResponse;
 use aws_sdk_autoscaling::error::{ProvideErrorMetadata, SdkError};
 
-
 use tokio::sync::OnceCell;
 
 use super::transport::sdk_client;
@@ -34,11 +33,15 @@ pub struct Session {
     api_url: Result<Option<String>>,
     pub keys: KeyCache,
     config: OnceCell<SdkConfig>,
- variant: OnceCell<Variant>, }
+    variant: OnceCell<Variant>,
+}
 
 /// Which of a service's endpoints the environment or the profile asks for.
 #[derive(Clone, Copy, Default)]
-pub struct Variant { pub fips: bool, pub dual_stack: bool }
+pub struct Variant {
+    pub fips: bool,
+    pub dual_stack: bool,
+}
 
 impl fmt::Debug for Session {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -57,7 +60,8 @@ impl Session {
             metadata,
             api_url: api_fault(settings).map(|()| api_url),
             keys: KeyCache::default(),
-            config: OnceCell::new(), variant: OnceCell::new(),
+            config: OnceCell::new(),
+            variant: OnceCell::new(),
         }
     }
 
@@ -171,7 +175,9 @@ impl Session {
         // The SDK refuses a variant together with an address, which then wins.
         if endpoint.is_none() {
             let Variant { fips, dual_stack } = self.variant().await;
-            config.set_use_fips(Some(fips)).set_use_dual_stack(Some(dual_stack));
+            config
+                .set_use_fips(Some(fips))
+                .set_use_dual_stack(Some(dual_stack));
         }
         config.set_endpoint_url(endpoint);
         let keys = aws_credential_types::provider::SharedCredentialsProvider::new(for_sdk(
@@ -199,7 +205,10 @@ impl Session {
             };
             return CloudError::unreachable(action, &cause);
         };
-        let detail = error.message().or_else(|| xml_element(body?, "Message")).unwrap_or_default();
+        let detail = error
+            .message()
+            .or_else(|| xml_element(body?, "Message"))
+            .unwrap_or_default();
         let fault = match code {
             _ if code.starts_with("AccessDenied") || code.starts_with("InsufficientPrivileges") => {
                 Fault::Denied

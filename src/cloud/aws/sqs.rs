@@ -35,12 +35,18 @@ impl Aws {
         if let Some(region) = region_of(queue) {
             config.set_region(Region::new(region.to_owned()));
         }
-        let names = [ApproximateNumberOfMessages, ApproximateNumberOfMessagesNotVisible];
+        let names = [
+            ApproximateNumberOfMessages,
+            ApproximateNumberOfMessagesNotVisible,
+        ];
         let call = Client::new(&config.build())
             .get_queue_attributes()
             .queue_url(queue.as_str())
             .set_attribute_names(Some(names.to_vec()));
-        let reply = call.send().await.map_err(|error| self.session.failure(ACTION, error))?;
+        let reply = call
+            .send()
+            .await
+            .map_err(|error| self.session.failure(ACTION, error))?;
         let count = |name| reply.attributes()?.get(name)?.parse::<u64>().ok();
         let total: Option<u64> = names.iter().map(count).sum();
         total.map(|total| total as f64).ok_or_else(|| {
@@ -52,9 +58,18 @@ impl Aws {
 #[test]
 fn a_queues_region_and_arn_come_from_its_address() {
     for (address, expected) in [
-        ("https://sqs.eu-west-1.amazonaws.com/123/mail.fifo", "sqs:eu-west-1:123:mail.fifo"),
-        ("https://vpce-1.sqs.us-east-2.vpce.amazonaws.com/123/mail/", "sqs:us-east-2:123:mail"),
-        ("https://cn-north-1.queue.amazonaws.com.cn/123/mail", "sqs:cn-north-1:123:mail"),
+        (
+            "https://sqs.eu-west-1.amazonaws.com/123/mail.fifo",
+            "sqs:eu-west-1:123:mail.fifo",
+        ),
+        (
+            "https://vpce-1.sqs.us-east-2.vpce.amazonaws.com/123/mail/",
+            "sqs:us-east-2:123:mail",
+        ),
+        (
+            "https://cn-north-1.queue.amazonaws.com.cn/123/mail",
+            "sqs:cn-north-1:123:mail",
+        ),
         ("http://127.0.0.1:5000/123/mail", "sqs:*:123:mail"),
     ] {
         assert_eq!(resource(&address.parse().unwrap()), expected);

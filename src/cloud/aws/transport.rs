@@ -50,7 +50,9 @@ impl HttpConnector for Checked<SharedHttpConnector> {
         HttpConnectorFuture::new(async move {
             let refused = |cause: String| ConnectorError::other(cause.into(), None);
             let mut reply = sent.await?;
-            let body = read_body(reply.take_body(), LARGEST_REPLY).await.map_err(refused)?;
+            let body = read_body(reply.take_body(), LARGEST_REPLY)
+                .await
+                .map_err(refused)?;
             // The Query APIs wrap even an empty result in <ActionResponse>.
             let is_foreign = is_web_page(reply.headers().get(CONTENT_TYPE), &body)
                 || is_query && !body.windows(9).any(|tag| tag == b"Response>");
@@ -76,7 +78,8 @@ impl HttpService for Checked<reqwest::Client> {
         let (head, body) = HttpService::call(&self.0, request).await?.into_parts();
         let body = read_body(body, LARGEST_REPLY).await.map_err(refused)?;
         let kind = head.headers.get(CONTENT_TYPE);
-        if head.status.is_success() && is_web_page(kind.and_then(|kind| kind.to_str().ok()), &body) {
+        if head.status.is_success() && is_web_page(kind.and_then(|kind| kind.to_str().ok()), &body)
+        {
             return Err(refused(NOT_THE_API.into()));
         }
         Ok(s3::HttpResponse::from_parts(head, body.into()))

@@ -25,6 +25,8 @@ pub struct Situation {
     pub is_behind: bool,
     /// This host's record has a run of this very slot.
     pub has_run: bool,
+    /// Why it could not be settled so far, as that record has it.
+    pub recorded_cause: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -49,7 +51,7 @@ pub enum Action {
     /// Let the prepared process end without having run.
     Abandon,
     /// Look at the process, and if it still runs, wait a little for it to end.
- Observe(Handle),
+    Observe(Handle),
     /// Signal what is left of a command whose runner has died: to end it, or with `true` to kill it.
     EndOrphans(Handle, bool),
     /// Nothing could be decided, for this reason.
@@ -67,7 +69,9 @@ pub enum Observed {
     Orphaned,
     Ended(Ending),
     /// It left no result. `with_host` if the host or its PM2 went down meanwhile.
-    Vanished { with_host: bool },
+    Vanished {
+        with_host: bool,
+    },
 }
 
 #[derive(Debug)]
@@ -81,4 +85,3 @@ pub enum Answer {
     Prepared(Result<Handle, String>),
     Observed(Observed),
 }
-

@@ -31,7 +31,9 @@ const RELEASE_PATIENCE: Duration = seconds(3600);
 pub enum Origin {
     Scheduled,
     /// `run-on-leader` or `runOnLeader`, which do the work in their own process. Followers count their turn from the call.
-    External { asked_at: Time },
+    External {
+        asked_at: Time,
+    },
     Manual,
 }
 
@@ -40,12 +42,21 @@ pub enum Origin {
 enum Stage {
     Deciding,
     /// With `to_skip`, only so that no other host overlaps our unfinished run.
-    Claiming { to_skip: bool },
+    Claiming {
+        to_skip: bool,
+    },
     Leasing,
     Starting,
-    Running { handle: Handle, times_out_at: Moment },
-    Pausing { until: Moment },
-    Closing { since: Moment },
+    Running {
+        handle: Handle,
+        times_out_at: Moment,
+    },
+    Pausing {
+        until: Moment,
+    },
+    Closing {
+        since: Moment,
+    },
     Done,
 }
 
@@ -53,8 +64,8 @@ enum Stage {
 pub struct Slot {
     pub task: TaskId,
     /// The same under its app's name, on which hosts agree.
- pub fleet_task: TaskId,
- pub origin: Origin,
+    pub fleet_task: TaskId,
+    pub origin: Origin,
     /// Names it in its claim and its lease. For an external run it is the request's id, so a call that is sent again finds it.
     pub token: String,
     /// Its record so far.
@@ -82,8 +93,8 @@ struct Passing {
     is_unstored: bool,
     terminated_at: Option<Moment>,
     is_release_done: bool,
- wants_vigil: bool,
- is_crowded_out: bool,
+    wants_vigil: bool,
+    is_crowded_out: bool,
 }
 
 impl Slot {
@@ -93,17 +104,38 @@ impl Slot {
             host: Some(host),
             ..task.run(due, Outcome::Running, None)
         };
-        Slot { fleet_task: task.clone(), task, origin, token, run, stage: Stage::Deciding, lease: None, is_cut: false, passing: Passing::default() }
+        Slot {
+            fleet_task: task.clone(),
+            task,
+            origin,
+            token,
+            run,
+            stage: Stage::Deciding,
+            lease: None,
+            is_cut: false,
+            passing: Passing::default(),
+        }
     }
 
     /// For a run that an earlier release began.
     pub(super) fn already_running(self, run: Run, handle: Handle, times_out_at: Moment) -> Self {
-        Slot { run, stage: Stage::Running { handle, times_out_at }, ..self }
+        Slot {
+            run,
+            stage: Stage::Running {
+                handle,
+                times_out_at,
+            },
+            ..self
+        }
     }
 
     pub fn is_worth_storing(&self) -> bool {
-        let is_before_run = matches!(self.stage, Stage::Claiming { .. } | Stage::Leasing | Stage::Starting);
-        !(matches!(self.stage, Stage::Deciding | Stage::Done) || is_before_run && self.passing.is_unstored)
+        let is_before_run = matches!(
+            self.stage,
+            Stage::Claiming { .. } | Stage::Leasing | Stage::Starting
+        );
+        !(matches!(self.stage, Stage::Deciding | Stage::Done)
+            || is_before_run && self.passing.is_unstored)
     }
 
     pub fn is_deciding(&self) -> bool {
@@ -117,8 +149,10 @@ impl Slot {
 
     /// A claim or lease that is being asked for may become a run at any moment.
     pub fn may_start(&self, now: Moment) -> bool {
-        matches!(self.stage, Stage::Claiming { to_skip: false } | Stage::Leasing | Stage::Starting)
-            && now >= self.passing.not_before
+        matches!(
+            self.stage,
+            Stage::Claiming { to_skip: false } | Stage::Leasing | Stage::Starting
+        ) && now >= self.passing.not_before
     }
 
     pub fn is_claiming_to_skip(&self) -> bool {
@@ -127,7 +161,10 @@ impl Slot {
 
     pub fn process(&self) -> Option<(&Handle, Moment)> {
         match &self.stage {
-            Stage::Running { handle, times_out_at } => Some((handle, *times_out_at)),
+            Stage::Running {
+                handle,
+                times_out_at,
+            } => Some((handle, *times_out_at)),
             _ => None,
         }
     }
@@ -149,9 +186,18 @@ impl Slot {
         if let Some(action) = self.passing.next.take() {
             return action;
         }
-        if std::mem::take(&mut self.passing.wants_vigil) { return Action::KeepVigil; }
- let is_held = matches!(self.stage, Stage::Starting | Stage::Running { .. } | Stage::Pausing { .. });
-        if let Some(lease) = self.lease.as_mut().filter(|_| is_held && now.moment >= self.passing.renew_at) {
+        if std::mem::take(&mut self.passing.wants_vigil) {
+            return Action::KeepVigil;
+        }
+        let is_held = matches!(
+            self.stage,
+            Stage::Starting | Stage::Running { .. } | Stage::Pausing { .. }
+        );
+        if let Some(lease) = self
+            .lease
+            .as_mut()
+            .filter(|_| is_held && now.moment >= self.passing.renew_at)
+        {
             self.passing.renew_at = now.moment + RENEWAL_PERIOD;
             // The clock, since a restart may forget how far a count had come.
             lease.renewals = (lease.renewals + 1).max(now.moment.0.unsigned_abs());
@@ -161,7 +207,9 @@ impl Slot {
         match self.stage.clone() {
             Stage::Deciding => self.decide(situation, pause, now),
             _ if !pause.is_zero() => Action::Wait(pause.min(RENEWAL_PERIOD)),
-            Stage::Claiming { .. } | Stage::Leasing | Stage::Starting => self.approach(situation, now),
+            Stage::Claiming { .. } | Stage::Leasing | Stage::Starting => {
+                self.approach(situation, now)
+            }
             Stage::Running { handle, .. } => Action::Observe(handle),
             Stage::Pausing { until } => self.retry(until, situation, now),
             Stage::Closing { since } => self.give_up_lease(since, now),
@@ -183,7 +231,10 @@ impl Slot {
 
     /// The record that this slot's lease shows the fleet.
     pub fn run_for_lease(&self, now: Now) -> Run {
-        Run { started_at: Some(now.time), ..self.run.clone() }
+        Run {
+            started_at: Some(now.time),
+            ..self.run.clone()
+        }
     }
 
     pub fn answered(&mut self, answer: Answer, rules: &Rules, now: Now) {
@@ -196,16 +247,30 @@ impl Slot {
             Answer::Claimed(claimed) => self.claimed(claimed, now),
             Answer::Leased(leased) => self.leased(leased, now),
             Answer::LeaseWritten(result) if matches!(self.stage, Stage::Closing { .. }) => {
-                self.passing.is_release_done = result.as_ref().err().is_none_or(|error| error.is_denied);
-                self.passing.not_before = now.moment + if result.is_ok() { Duration::ZERO } else { SHORTEST_RETRY };
-                None
+                let failure = result.err().filter(|error| !error.is_denied);
+                self.passing.is_release_done = failure.is_none();
+                // The later slots wait for this, and should show why.
+                failure.map(|error| {
+                    self.wait(SHORTEST_RETRY, now);
+                    Action::Undecided(format!(
+                        "the last run's lease could not be given up: {error}"
+                    ))
+                })
             }
             Answer::LeaseWritten(_) => None,
             Answer::Prepared(Err(fault)) => Some(self.conclude(Outcome::Failed, fault, now)),
             Answer::Prepared(Ok(handle)) => {
-                self.stage = Stage::Running { handle, times_out_at: now.moment + rules.timeout };
-                let leased_at = self.lease.as_ref().and_then(|lease| lease.run.as_ref()?.started_at);
-                self.run.started_at.get_or_insert(leased_at.unwrap_or(now.time));
+                self.stage = Stage::Running {
+                    handle,
+                    times_out_at: now.moment + rules.timeout,
+                };
+                let leased_at = self
+                    .lease
+                    .as_ref()
+                    .and_then(|lease| lease.run.as_ref()?.started_at);
+                self.run
+                    .started_at
+                    .get_or_insert(leased_at.unwrap_or(now.time));
                 self.run.attempts += 1;
                 Some(Action::Save)
             }
@@ -229,8 +294,12 @@ impl Slot {
         self.passing.failures += 1;
         self.passing.last_failure = Some(cause.clone());
         let pause = match self.origin {
-            Origin::Scheduled => (now.time.since(self.due()) / 4).clamp(SHORTEST_RETRY, LONGEST_RETRY),
-            _ if self.is_deciding() || self.passing.failures >= CALLERS_TRIES => return self.miss(now),
+            Origin::Scheduled => {
+                (now.time.since(self.due()) / 4).clamp(SHORTEST_RETRY, LONGEST_RETRY)
+            }
+            _ if self.is_deciding() || self.passing.failures >= CALLERS_TRIES => {
+                return self.miss(now);
+            }
             _ => millis(250),
         };
         self.wait(pause, now);
@@ -239,12 +308,16 @@ impl Slot {
 
     fn miss(&mut self, now: Now) -> Action {
         let cause = self.passing.last_failure.take();
-        self.conclude(Outcome::Missed, cause.unwrap_or("it is older than catch_up_seconds allows".into()), now)
+        self.conclude(
+            Outcome::Missed,
+            cause.unwrap_or("it is older than catch_up_seconds allows".into()),
+            now,
+        )
     }
 
     fn crowd_out(&mut self, reason: String, now: Now) -> Action {
         self.passing.is_crowded_out = true;
- self.conclude(Outcome::Skipped, reason, now)
+        self.conclude(Outcome::Skipped, reason, now)
     }
 
     fn conclude(&mut self, outcome: Outcome, reason: String, now: Now) -> Action {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Action, Now, Origin, SHORTEST_RETRY, Situation, Slot, Stage, RENEWAL_PERIOD};
+use super::{Action, Now, Origin, RENEWAL_PERIOD, SHORTEST_RETRY, Situation, Slot, Stage};
 use crate::protocol::Outcome;
 use crate::tasks::decision::{Decision, STILL_RUNNING, decide};
 use crate::tasks::{Claimed, Lease, Leased, Rules, StoreError};
@@ -14,23 +14,46 @@ const WINNERS_MOMENT: Duration = seconds(5);
 impl Slot {
     pub(super) fn decide(&mut self, situation: &Situation, pause: Duration, now: Now) -> Action {
         if situation.has_run && self.origin != Origin::Manual {
-            return self.conclude(Outcome::Skipped, "this slot has already been run on this host".into(), now);
+            return self.conclude(
+                Outcome::Skipped,
+                "this slot has already been run on this host".into(),
+                now,
+            );
         }
-        let is_late = situation.rules.is_too_late(self.due(), now.time) && self.origin == Origin::Scheduled;
+        let is_late =
+            situation.rules.is_too_late(self.due(), now.time) && self.origin == Origin::Scheduled;
         if is_late {
+            self.passing.last_failure = self
+                .passing
+                .last_failure
+                .take()
+                .or(situation.recorded_cause.clone());
             return self.miss(now);
         }
         if situation.is_behind || !pause.is_zero() {
-            return Action::Wait(if pause.is_zero() { SHORTEST_RETRY } else { pause });
+            return Action::Wait(if pause.is_zero() {
+                SHORTEST_RETRY
+            } else {
+                pause
+            });
         }
         if !std::mem::take(&mut self.passing.has_consulted) {
             return Action::Consult;
         }
-        let decision = match (&self.origin, &situation.unavailable, situation.running_since) {
+        let decision = match (
+            &self.origin,
+            &situation.unavailable,
+            situation.running_since,
+        ) {
             (Origin::Manual, Some(reason), _) => Decision::Skip(reason.clone()),
             (Origin::Manual, _, Some(_)) => Decision::Overlap,
             (Origin::Manual, ..) => Decision::Run,
-            _ => decide(self.due(), situation, self.passing.standing.as_ref(), now.time),
+            _ => decide(
+                self.due(),
+                situation,
+                self.passing.standing.as_ref(),
+                now.time,
+            ),
         };
         self.stage = match decision {
             Decision::Skip(reason) => return self.conclude(Outcome::Skipped, reason, now),
@@ -54,16 +77,29 @@ impl Slot {
     /// The stages between the decision and the start, in each of which the chance may pass.
     pub(super) fn approach(&mut self, situation: &Situation, now: Now) -> Action {
         let is_retry = self.run.started_at.is_some();
-        let has_just_won = self.passing.won_at.is_some_and(|at| now.moment < at + WINNERS_MOMENT);
-        if let Some(reason) = situation.unavailable.clone().filter(|_| !has_just_won || is_retry) {
+        let has_just_won = self
+            .passing
+            .won_at
+            .is_some_and(|at| now.moment < at + WINNERS_MOMENT);
+        if let Some(reason) = situation
+            .unavailable
+            .clone()
+            .filter(|_| !has_just_won || is_retry)
+        {
             return match self.stage {
                 _ if is_retry => self.conclude_with(Outcome::Failed, now),
                 Stage::Claiming { .. } => self.conclude(Outcome::Skipped, reason, now),
-                _ if self.origin == Origin::Scheduled && situation.rules.uses_store => self.conclude(Outcome::Missed, reason, now),
+                _ if self.origin == Origin::Scheduled && situation.rules.uses_store => {
+                    self.conclude(Outcome::Missed, reason, now)
+                }
                 _ => self.conclude(Outcome::Skipped, reason, now),
             };
         }
-        if self.origin == Origin::Scheduled && !is_retry && !has_just_won && situation.rules.is_too_late(self.due(), now.time) {
+        if self.origin == Origin::Scheduled
+            && !is_retry
+            && !has_just_won
+            && situation.rules.is_too_late(self.due(), now.time)
+        {
             return self.miss(now);
         }
         match self.stage {
@@ -77,7 +113,8 @@ impl Slot {
             self.passing.is_unstored = !is_saved;
             return None;
         }
-        let has_stored_claim = rules.uses_store && !self.passing.is_unstored && self.origin == Origin::Scheduled;
+        let has_stored_claim =
+            rules.uses_store && !self.passing.is_unstored && self.origin == Origin::Scheduled;
         if is_saved || !has_stored_claim && self.run.attempts == 1 {
             return Some(Action::Go);
         }
@@ -90,26 +127,46 @@ impl Slot {
         Some(match claimed {
             _ if self.is_claiming_to_skip() => self.crowd_out(STILL_RUNNING.into(), now),
             Claimed::Won => {
-                (self.stage, self.passing.won_at, self.passing.failures) = (Stage::Leasing, Some(now.moment), 0);
+                (self.stage, self.passing.won_at, self.passing.failures) =
+                    (Stage::Leasing, Some(now.moment), 0);
                 return None;
             }
             Claimed::Lost(holder) => {
-                let already = if self.origin == Origin::Scheduled { "" } else { "already " };
- self.conclude(Outcome::Skipped, format!("{already}claimed by {holder}"), now);
+                let already = if self.origin == Origin::Scheduled {
+                    ""
+                } else {
+                    "already "
+                };
+                self.conclude(
+                    Outcome::Skipped,
+                    format!("{already}claimed by {holder}"),
+                    now,
+                );
                 self.passing.wants_vigil = true;
- Action::Conclude
+                Action::Conclude
             }
-            Claimed::Undecided(cause) => self.fail_for_now(format!("the claim is undecided: {cause}"), now),
+            Claimed::Undecided(cause) => {
+                self.fail_for_now(format!("the claim is undecided: {cause}"), now)
+            }
         })
     }
-    pub(super) fn leased(&mut self, leased: Result<Leased, StoreError>, now: Now) -> Option<Action> {
+    pub(super) fn leased(
+        &mut self,
+        leased: Result<Leased, StoreError>,
+        now: Now,
+    ) -> Option<Action> {
         match leased {
             Ok(Leased::Held(lease)) => {
                 (self.lease, self.passing.renew_at) = (Some(lease), now.moment + RENEWAL_PERIOD);
             }
             Ok(Leased::Busy(Lease { run, .. })) => {
-                let (since, host) = run.map(|run| (run.started_at, run.host)).unwrap_or_default();
-                let reason = format!("the task is still running on {}", host.as_deref().unwrap_or("another host"));
+                let (since, host) = run
+                    .map(|run| (run.started_at, run.host))
+                    .unwrap_or_default();
+                let reason = format!(
+                    "the task is still running on {}",
+                    host.as_deref().unwrap_or("another host")
+                );
                 // An older slot is being caught up there, and this one takes its turn.
                 if self.origin == Origin::Scheduled && since > Some(self.due()) {
                     self.passing.last_failure = Some(reason);
@@ -118,14 +175,17 @@ impl Slot {
                 }
                 self.crowd_out(reason, now);
                 self.passing.wants_vigil = true;
- return Some(Action::Conclude);
+                return Some(Action::Conclude);
             }
             // A role that may write only claims runs its tasks as it always has.
             Err(error) if error.is_denied => {}
-            Err(error) => return Some(self.fail_for_now(format!("its lease could not be taken: {error}"), now)),
+            Err(error) => {
+                return Some(
+                    self.fail_for_now(format!("its lease could not be taken: {error}"), now),
+                );
+            }
         }
         self.stage = Stage::Starting;
         None
     }
-
-    }
+}

@@ -1,0 +1,71 @@
+//! The models that the machines are run against, with seeded faults.
+
+mod cloud;
+mod daemon;
+mod lives;
+
+use std::rc::Rc;
+
+pub use daemon::{Call, Daemon, Reply};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use crate::apps::{Apps, Managed};
+use crate::pm2::{App, AppKey, Worker};
+use crate::settings::{AppSettings, Settings};
+use crate::time::Moment;
+
+pub fn app_with(workers: Vec<Worker>) -> App {
+    let key = AppKey {
+        name: "web".into(),
+        ..AppKey::default()
+    };
+    App {
+        id: "web".into(),
+        key,
+        is_cluster: true,
+        workers,
+        ..App::default()
+    }
+}
+
+pub fn settings_with(lifecycle: Value) -> Rc<AppSettings> {
+    AppSettings::parse("web", &Value::Null, &lifecycle, &Settings::default()).into()
+}
+
+pub fn listing(apps: Vec<App>, asked_at: Moment) -> Apps {
+    let manage = |app| Managed {
+        app,
+        settings: settings_with(Value::Null),
+    };
+    Apps {
+        all: apps.into_iter().map(manage).collect(),
+        other_scaler: None,
+        asked_at,
+    }
+}
+
+/// What a restart of the module leaves of it.
+pub fn read_back<T: Serialize + DeserializeOwned>(state: &T) -> T {
+    serde_json::from_str(&serde_json::to_string(state).unwrap()).unwrap()
+}
+
+/// Runs each seed, on every core, and names the one that fails.
+pub fn for_each_seed<T: Send>(seeds: u64, run: impl Fn(u64) -> T + Sync) -> Vec<T> {
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let run = |seed| {
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| run(seed)));
+        outcome.unwrap_or_else(|_| panic!("seed {seed} failed"))
+    };
+    std::thread::scope(|scope| {
+        let share = |first| {
+            scope.spawn(move || (first..seeds).step_by(threads).map(run).collect::<Vec<T>>())
+        };
+        let shares: Vec<_> = (0..threads as u64).map(share).collect();
+        shares
+            .into_iter()
+            .flat_map(|share| share.join().unwrap())
+            .collect()
+    })
+}
