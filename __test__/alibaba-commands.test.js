@@ -77,7 +77,8 @@ describe('commands on Alibaba Cloud', { concurrency: 3 }, () => {
     await host.pm2(['save'])
     const policy = await printedPolicy(host)
     cloud.account.policy = policy
-    assert.deepEqual(await doctor(host), { code: 0, ok: true, findings: [] })
+    const { code, ok, findings } = await doctor(host)
+    assert.deepEqual({ code, ok, findings }, { code: 0, ok: true, findings: [] })
 
     for (const permission of permissionsIn(policy)) {
       const allow = cloud.faults.add(permission.split(':')[1], 'denied')

@@ -1,5 +1,6 @@
 'use strict'
 
+// Runs alone: a client that is starved of CPU for half a second looks idle.
 // Workers leave while 20 keep-alive and 20 one-shot clients send 300 ms requests.
 
 const assert = require('node:assert/strict')

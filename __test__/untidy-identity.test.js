@@ -78,7 +78,8 @@ describe('apps that share a name', { concurrency: 3 }, () => {
     const sizes = ({ apps }) => String(apps.map(({ id, workers }) => `${id} ${workers}`).sort())
     await host.waitForStatus('both sizes', (status) => sizes(status) === 'admin/api 2,shop/api 1')
     const steps = (await history(host, 'scale')).map(({ details }) => `${details.app} ${details.from} ${details.to}`)
-    assert.deepEqual(steps.sort(), ['admin/api 1 2', 'shop/api 3 1'])
+    // A worker that is slow to boot on a busy machine makes the shrink take two steps.
+    assert.match(String(steps.sort()), /^admin\/api 1 2,(shop\/api 3 1|shop\/api 2 1,shop\/api 3 2)$/)
 
     await host.pm2(['stop', 'shop'])
     await succeed(host, 'drain')

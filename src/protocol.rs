@@ -159,7 +159,7 @@ pub struct CloudStatus {
     pub launch_hooks: Vec<String>,
     pub terminate_hooks: Vec<String>,
     /// Whether the group replaces an instance that fails its balancer's health check.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub replaces_unhealthy: bool,
 }
 

@@ -79,6 +79,9 @@ impl Machine {
         };
         tick.follow_wish();
         if is_first && tick.is_overruled() {
+            for app in Vec::from_iter(record.owed.keys().cloned()) {
+                record.repaid(&app, seen.saved_list_at);
+            }
             return vec![Action::Overrule];
         }
         tick.end_leftovers();

@@ -327,7 +327,8 @@ impl Machine {
         let usual = drain.started + rules.drain_timeout;
         let enough = now + facts.stop_budget;
         drain.own_bound = match facts.tasks_end {
-            Some(end) if held && !drain.finished => drain.own_bound.max(end + facts.stop_budget),
+            _ if drain.finished => drain.own_bound,
+            Some(end) if held => drain.own_bound.max(end + facts.stop_budget),
             // Moment that the module spent dead is not the apps' fault.
             _ if !self.has_stepped && self.drain.is_some() && now >= drain.own_bound => enough,
             _ => drain.own_bound.min(usual.max(enough)),

@@ -290,7 +290,10 @@ impl World {
                 .any(|living| living.is_worker() && living.process.born < cleared_by);
             assert!(
                 !lives || self.now + MARGIN >= self.machine.drain().unwrap().deadline(),
-                "completes while a worker lives"
+                "completes while a worker lives: {:?} {:?} {:?}",
+                self.now,
+                self.machine.drain(),
+                self.record
             );
         }
         self.cloud.complete(call.hook.transition, fault_percent)
