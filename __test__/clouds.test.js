@@ -55,7 +55,7 @@ for (const [name, startCloud] of Object.entries({ AWS: startAws, 'Alibaba Cloud'
       // A winner that dies in mid-run holds its lease for a minute by design, so the power goes between two runs.
       const finished = runsOn(leader)
       await leader.waitFor('the next run', () => runsOn(leader) > finished, { intervalMs: 20 })
-      const isReleased = ([key, body]) => !/\/leases\/.*\d$/.test(key) || JSON.parse(body.body ?? body).run === null
+      const isReleased = ([key, body]) => !/\/leases\/.*\d$/.test(key) || JSON.parse(body).run === null
       await leader.waitFor('its lease to be given up', () => [...cloud.claims].every(isReleased), { intervalMs: 20 })
       await leader.powerOff()
       const before = runsOn(follower)

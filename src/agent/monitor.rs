@@ -239,12 +239,9 @@ impl Monitor {
                 let (monitor, process, asked_at) = (self.clone(), process.clone(), Moment::now());
                 spawn_local(async move {
                     let answer = monitor.preloads.probe(&process, &probe).await;
-                    monitor
-                        .inner
-                        .liveness
-                        .borrow_mut()
-                        .get_mut(&process)
-                        .map(|poll| poll.end(asked_at, answer));
+                    if let Some(poll) = monitor.inner.liveness.borrow_mut().get_mut(&process) {
+                        poll.end(asked_at, answer);
+                    }
                 });
             }
             poll.latest.clone()
@@ -281,12 +278,9 @@ impl Monitor {
             let (monitor, id, asked_at) = (self.clone(), app.id.clone(), Moment::now());
             spawn_local(async move {
                 let answer = readiness::probe(&url, READINESS_TIMEOUT).await;
-                monitor
-                    .inner
-                    .readiness
-                    .borrow_mut()
-                    .get_mut(&id)
-                    .map(|poll| poll.end(asked_at, Some(answer)));
+                if let Some(poll) = monitor.inner.readiness.borrow_mut().get_mut(&id) {
+                    poll.end(asked_at, Some(answer));
+                }
             });
         }
         poll.latest

@@ -233,8 +233,8 @@ impl<'a> Tick<'a> {
 
     fn timetable(&mut self, drain: Drain) -> Timetable<'a> {
         let stops = &self.record.stops;
-        let tiers = (self.seen.apps)
-            .tiers(|app| app.active().next().is_some() || stops.contains_key(&app.id));
+        let tiers =
+            (self.seen.apps).tiers(|app| self.seen.runs(app) || stops.contains_key(&app.id));
         // An early app that is already stopping needs no time kept for it.
         let needs_time =
             |managed: &&Managed| !is_early(managed) || !stops.contains_key(&managed.app.id);

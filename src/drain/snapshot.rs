@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::apps::Apps;
 use crate::host::{ProcessId, ProcessTable};
 use crate::lifecycle::{Drain, Facts};
+use crate::pm2::App;
 use crate::protocol::{DrainReport, Waiting};
 use crate::settings::HostSettings;
 use crate::tasks::runner::{Ending, Handle};
@@ -35,6 +36,17 @@ pub struct Snapshot<'a> {
     pub command_ending: Option<Ending>,
     /// When `pm2 save` last wrote its list.
     pub saved_list_at: Option<Time>,
+}
+
+impl Snapshot<'_> {
+    /// Also when only a worker that a reload has set aside is left of it.
+    pub(super) fn runs(&self, app: &App) -> bool {
+        app.active().next().is_some()
+            || self
+                .predecessors
+                .iter()
+                .any(|old| app.worker(old.successor).is_some())
+    }
 }
 
 /// A worker that a reload has set aside. It serves on, but PM2 no longer lists it.

@@ -162,13 +162,9 @@ impl Tick<'_> {
     /// Asks for the stops that are due, and says whether there were any. With `bounds`, also signals and kills.
     fn hold_down(&mut self, app: &App, bounds: Option<Bounds>) -> bool {
         let (seen, now) = (self.seen, self.now);
-        let has_predecessor = seen
-            .predecessors
-            .iter()
-            .any(|old| app.worker(old.successor).is_some());
         let is_stopping =
             (self.record.stops.get(&app.id)).is_some_and(|stop| !stop.processes.is_empty());
-        if app.active().next().is_none() && !has_predecessor && !is_stopping {
+        if !seen.runs(app) && !is_stopping {
             return false;
         }
         let is_due = |worker: &&Worker| {

@@ -7,10 +7,13 @@ use super::Pulse;
 /// Fewer could be chance however clean the old workers are.
 const FEWEST_FAILURES: u64 = 3;
 
+/// Answers, and the failures among them.
+type Counts = (u64, u64);
+
 #[derive(Clone, Debug, Default)]
 pub struct Baseline {
     /// By old worker: its answers and failures when we first saw it, and when we last did.
-    counts: BTreeMap<u64, [(u64, u64); 2]>,
+    counts: BTreeMap<u64, [Counts; 2]>,
 }
 
 impl Baseline {
@@ -20,7 +23,7 @@ impl Baseline {
             let latest = (pulse.answered, pulse.failed);
             self.counts.entry(*id).or_insert([latest; 2])[1] = latest;
         }
-        let rate = |count: fn([(u64, u64); 2]) -> (u64, u64)| {
+        let rate = |count: fn([Counts; 2]) -> Counts| {
             let counts = self.counts.values().copied().map(count);
             let (answered, failed) = counts.fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
             failed as f64 / answered.max(1) as f64

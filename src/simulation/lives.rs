@@ -290,9 +290,7 @@ impl World {
                 .any(|living| living.is_worker() && living.process.born < cleared_by);
             assert!(
                 !lives || self.now + MARGIN >= self.machine.drain().unwrap().deadline(),
-                "completes while a worker lives: {:?} {:?} {:?}",
-                self.now,
-                self.machine.drain(),
+                "completes while a worker lives: {:?}",
                 self.record
             );
         }

@@ -15,7 +15,7 @@ const LONGEST_GAP: Duration = seconds(25);
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
     LookAgain,
-    Bury(Lease),
+    Bury(Box<Lease>),
     /// Nobody holds the lease.
     Over,
 }
@@ -52,7 +52,7 @@ impl Vigil {
             .map_or(now, |(_, since)| since);
         self.unchanged = Some((lease.clone(), since));
         if now.since(since) >= DEAD_AFTER {
-            Verdict::Bury(lease)
+            Verdict::Bury(lease.into())
         } else {
             Verdict::LookAgain
         }

@@ -148,59 +148,64 @@ impl Rollouts {
         let output = Output::default();
         let listening = spawn_local(follow_output(&self.home, keep_lines(output.clone())).await);
         let mut newest = None;
-        loop {
-            self.preloads.read();
-            self.listing.renew(if self.is_draining(&id) {
-                seconds(1)
-            } else {
-                LIST_AGE
-            });
-            let apps = self.listing.apps();
-            let mut releases = self.releases.get_mut();
-            let Some(rollout) = releases.rollouts.get_mut(&id) else {
-                break;
-            };
-            let managed = apps
-                .all
-                .iter()
-                .find(|managed| managed.app.key == rollout.app);
-            let workers = || managed.iter().flat_map(|managed| &managed.app.workers);
-            if self
-                .commands
-                .borrow()
-                .get(&id)
-                .is_some_and(UnboundedSender::is_closed)
-            {
-                rollout.cancel("its command was interrupted");
-            }
-            if rollout.outcome.is_none() {
-                newest = workers()
-                    .find(|worker| rollout.is_candidate(worker))
-                    .map(|worker| worker.id)
-                    .or(newest);
-            }
-            let pulses = workers()
-                .filter_map(|worker| Some((worker.id, self.pulse(worker)?)))
-                .collect();
-            let app = managed.map(|managed| &managed.app);
-            let seen = Snapshot {
-                app,
-                listed_at: apps.asked_at,
-                pulses: &pulses,
-                is_draining: self.is_draining(&id),
-            };
-            let actions = rollout.step(&seen, Moment::now());
-            drop(releases);
-            self.releases.save();
-            for action in actions {
-                let log = newest
-                    .and_then(|id| output.borrow().get(&id).cloned())
-                    .unwrap_or_default();
-                self.perform(&id, managed, action, log.into());
-            }
+        while self.tick(&id, &output, &mut newest) {
             sleep(TICK).await;
         }
         listening.abort();
+    }
+
+    /// `newest` is the worker last on trial, whose output a refusal shows. False once the rollout is over.
+    fn tick(self: &Rc<Self>, id: &str, output: &Output, newest: &mut Option<u64>) -> bool {
+        self.preloads.read();
+        self.listing.renew(if self.is_draining(id) {
+            seconds(1)
+        } else {
+            LIST_AGE
+        });
+        let apps = self.listing.apps();
+        let mut releases = self.releases.get_mut();
+        let Some(rollout) = releases.rollouts.get_mut(id) else {
+            return false;
+        };
+        let managed = apps
+            .all
+            .iter()
+            .find(|managed| managed.app.key == rollout.app);
+        let workers = || managed.iter().flat_map(|managed| &managed.app.workers);
+        if self
+            .commands
+            .borrow()
+            .get(id)
+            .is_some_and(UnboundedSender::is_closed)
+        {
+            rollout.cancel("its command was interrupted");
+        }
+        if rollout.outcome.is_none() {
+            *newest = workers()
+                .find(|worker| rollout.is_candidate(worker))
+                .map(|worker| worker.id)
+                .or(*newest);
+        }
+        let pulses = workers()
+            .filter_map(|worker| Some((worker.id, self.pulse(worker)?)))
+            .collect();
+        let app = managed.map(|managed| &managed.app);
+        let seen = Snapshot {
+            app,
+            listed_at: apps.asked_at,
+            pulses: &pulses,
+            is_draining: self.is_draining(id),
+        };
+        let actions = rollout.step(&seen, Moment::now());
+        drop(releases);
+        self.releases.save();
+        for action in actions {
+            let log = newest
+                .and_then(|id| output.borrow().get(&id).cloned())
+                .unwrap_or_default();
+            self.perform(id, managed, action, log.into());
+        }
+        true
     }
 
     fn pulse(&self, worker: &Worker) -> Option<Pulse> {
@@ -229,10 +234,9 @@ impl Rollouts {
         match (action, managed) {
             (Action::Tell(line), _) => {
                 info!("app {id:?}: {line}");
-                self.commands
-                    .borrow()
-                    .get(id)
-                    .map(|command| command.send(News::Progress(line)));
+                if let Some(command) = self.commands.borrow().get(id) {
+                    command.send(News::Progress(line)).ok();
+                }
             }
             (Action::Admit(process), _) => self.preloads.admit(&process),
             (Action::Report, _) => self.report(id, managed, log),
@@ -346,10 +350,11 @@ impl Rollouts {
         } else {
             Vec::new()
         };
-        self.commands
-            .borrow_mut()
-            .remove(id)
-            .map(|command| command.send(News::Report(RolloutReport { log, ..report })));
+        if let Some(command) = self.commands.borrow_mut().remove(id) {
+            command
+                .send(News::Report(RolloutReport { log, ..report }))
+                .ok();
+        }
     }
 }
 

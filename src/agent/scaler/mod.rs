@@ -212,10 +212,9 @@ impl Scaler {
             .or(is_stepping.then_some(Reason::Changing))
         {
             Some(reason) => {
-                self.policies
-                    .get_mut()
-                    .get_mut(&app.id)
-                    .map(|scaling| scaling.policy.forget_streaks());
+                if let Some(scaling) = self.policies.get_mut().get_mut(&app.id) {
+                    scaling.policy.forget_streaks();
+                }
                 (reason, self.with_sizing(app, |sizing| sizing.winner))
             }
             None => {

@@ -237,7 +237,7 @@ impl Host {
             at_once(leases.current()).map(|lease| lease.filter(is_anothers)),
             now,
         ) {
-            Verdict::Bury(dead) => self.burial = Some(dead),
+            Verdict::Bury(dead) => self.burial = Some(*dead),
             Verdict::Over if self.burial.is_none() => return self.vigil = None,
             _ => {}
         }
