@@ -77,7 +77,7 @@ impl Scheduler {
                 .get_mut(&task)
                 .and_then(|vigil| Some(vigil.as_mut()?.saw(look, Moment::now())));
             match verdict {
-                Some(Verdict::Bury(dead)) if burial.is_none() => burial = Some(dead),
+                Some(Verdict::Bury(dead)) if burial.is_none() => burial = Some(*dead),
                 Some(Verdict::Over) if burial.is_none() => break,
                 _ => sleep(Vigil::PERIOD).await,
             }
