@@ -15,7 +15,7 @@ const {
   startServingMember,
   waitForCompletion,
 } = require('./support/fleet.js')
-const { appWithTasks, journalTask, slotsRun } = require('./support/tasks.js')
+const { appWithTasks, journalTask, slotsRun, waitForLeasesToEnd } = require('./support/tasks.js')
 
 const HOOKS = [
   { name: 'pm2-launch', on: 'launch' },
@@ -52,11 +52,10 @@ for (const [name, startCloud] of Object.entries({ AWS: startAws, 'Alibaba Cloud'
         [false, instances[0].id, 'group', 'at_most_once'],
       )
       await leader.waitFor('two runs on the leader', () => runsOn(leader) >= 2)
-      // A winner that dies in mid-run holds its lease for a minute by design, so the power goes between two runs.
+      // A winner that dies holding its claim loses that slot by design, so the power goes just after a run.
       const finished = runsOn(leader)
       await leader.waitFor('the next run', () => runsOn(leader) > finished, { intervalMs: 20 })
-      const isReleased = ([key, body]) => !/\/leases\/.*\d$/.test(key) || JSON.parse(body).run === null
-      await leader.waitFor('its lease to be given up', () => [...cloud.claims].every(isReleased), { intervalMs: 20 })
+      await waitForLeasesToEnd(leader, cloud.claims)
       await leader.powerOff()
       const before = runsOn(follower)
       await follower.waitFor('two runs on the follower', () => runsOn(follower) >= before + 2)

@@ -68,7 +68,6 @@ const MISTAKES = {
     { settings: { max_workers: 1 } },
     warning('ceiling_equals_floor', /web/, /max_workers/),
   ],
-  'a fork-mode app': [{ app: { exec_mode: 'fork' } }, warning('fork_mode', /web/, /exec_mode: 'cluster'/)],
   'a group with no hook': [
     { cloud: { hooks: [LAUNCH_HOOK] } },
     warning('no_hook', /terminat/, /put-lifecycle-hook.*web-fleet/),
@@ -129,6 +128,12 @@ describe('doctor', { concurrency: 3 }, () => {
   for (const [mistake, [change, finding]] of Object.entries(MISTAKES)) {
     test(`finds ${mistake}`, async (t) => void (await assertFinds((await setUp(t, change)).host, finding)))
   }
+
+  test('finds a fork-mode app that listens on a port', async (t) => {
+    const { host } = await setUp(t, { app: { exec_mode: 'fork', port: await freePort() } })
+    await host.waitForEvents('listening')
+    await assertFinds(host, warning('fork_mode', /web/, /exec_mode: 'cluster'/))
+  })
 
   test('finds each missing permission, and an API that is down', async (t) => {
     const { cloud, host } = await setUp(t, { cloud: { beanstalkEnvironment: 'shop-prod' } })

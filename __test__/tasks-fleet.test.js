@@ -13,6 +13,7 @@ const {
   slotsRun,
   startFleet,
   startMember,
+  waitForLeasesToEnd,
   waitForRecord,
   waitForRun,
 } = require('./support/tasks.js')
@@ -66,6 +67,7 @@ describe('three hosts', { concurrency: 2 }, () => {
     // Just after a run has left its mark, the next claim is as far away as it can be.
     const seen = slotsRun(hosts[0], 'tick').length
     await hosts[0].waitFor('a run on the leader', () => slotsRun(hosts[0], 'tick').length > seen, { intervalMs: 20 })
+    await waitForLeasesToEnd(hosts[0], cloud.claims)
     await hosts[0].powerOff()
 
     const runners = await assertEachRunsOnce(hosts, slots)

@@ -39,8 +39,8 @@ function comingSlots(everySeconds, count, marginMs = 1000) {
 
 const sleepUntil = (slot, offsetMs = 0) => sleep(Math.max(0, Date.parse(slot) + offsetMs - Date.now()))
 
-function appWithTasks(tasks, { name = 'web', env, ...pm2Options } = {}) {
-  return fixtureApp({ name }, { ...pm2Options, env: { pm2_lifecycle: { tasks }, ...env } })
+function appWithTasks(tasks, { name = 'web', port, env, ...pm2Options } = {}) {
+  return fixtureApp({ name, port }, { ...pm2Options, env: { pm2_lifecycle: { tasks }, ...env } })
 }
 
 /** Waits until the last run that status shows for a task matches, and returns that run. */
@@ -81,6 +81,12 @@ async function startFleet(scope, cloud, size, { inGroup = true, ...options } = {
 /** A stand-in bucket's keys, without the leases and outcomes that lie beside the claims. */
 const claimKeys = (bucket) => [...bucket.keys()].filter((key) => !key.includes('fleet.v1/'))
 
+/** A host that dies in mid-run keeps the others out for a minute, so a death between runs must wait for this. */
+function waitForLeasesToEnd(host, bucket) {
+  const isHeld = ([key, body]) => /\/leases\/.*\/\d+$/.test(key) && JSON.parse(body).run !== null
+  return host.waitFor('every lease to be given up', () => ![...bucket].some(isHeld), { intervalMs: 20 })
+}
+
 module.exports = {
   WAIT_AT_GATE,
   appWithTasks,
@@ -95,6 +101,7 @@ module.exports = {
   slotsRun,
   startFleet,
   startMember,
+  waitForLeasesToEnd,
   waitForRecord,
   waitForRun,
 }

@@ -183,6 +183,11 @@ impl ClaimStore for Postgres {
         self.query(statement, &[]).await.map(drop)
     }
 
+    async fn check_rewrite(&self, _: &str) -> Result<(), StoreError> {
+        let statement = "UPDATE pm2_lifecycle SET body = body WHERE false";
+        self.query(statement, &[]).await.map(drop)
+    }
+
     async fn cautions(&self) -> Vec<Caution> {
         let statement = "SELECT name FROM pg_settings WHERE name IN ('fsync', 'synchronous_commit') AND setting = 'off'";
         let rows = self.query(statement, &[]).await.unwrap_or_default();

@@ -146,11 +146,15 @@ impl ClaimStore for RedisClaims {
             .await
     }
 
-    /// A write on a condition that cannot hold.
     async fn check(&self) -> Result<(), StoreError> {
         const KEY: &str = "pm2-lifecycle-doctor-probe";
-        self.send::<()>(self.set(KEY, b"").arg("XX")).await?;
+        self.check_rewrite(KEY).await?;
         self.read(KEY).await.map(drop)
+    }
+
+    /// A write on a condition that cannot hold.
+    async fn check_rewrite(&self, key: &str) -> Result<(), StoreError> {
+        self.send(self.set(key, b"").arg("XX")).await
     }
 
     /// From `INFO`, since managed servers refuse `CONFIG`.

@@ -31,6 +31,11 @@ pub trait ClaimStore {
     /// Whether claims would work, found without making one.
     async fn check(&self) -> Result<(), StoreError>;
 
+    /// Whether `key` could be written over, as far as that can be found without doing it.
+    async fn check_rewrite(&self, _key: &str) -> Result<(), StoreError> {
+        Ok(())
+    }
+
     async fn cautions(&self) -> Vec<Caution> {
         Vec::new()
     }
@@ -67,8 +72,9 @@ pub async fn read_record<T: DeserializeOwned + Default>(
     Ok(body.map(|body| serde_json::from_slice(&body).unwrap_or_default()))
 }
 
-/// Whether leases and outcomes would work. It leaves one small record, always the same.
+/// Whether leases and outcomes would work, found without writing one.
 pub async fn check_fleet_records(store: &dyn ClaimStore) -> Result<(), StoreError> {
-    store.read(&format!("{FLEET_FOLDER}/absent")).await?;
-    store.write(&format!("{FLEET_FOLDER}/probe"), b"{}").await
+    let key = format!("{FLEET_FOLDER}/probe");
+    store.check_rewrite(&key).await?;
+    store.read(&key).await.map(drop)
 }

@@ -158,15 +158,19 @@ impl ClaimStore for S3Claims {
         .await
     }
 
-    /// A write on a condition that cannot hold. S3 asks for both permissions before it looks at the condition.
     async fn check(&self) -> Result<(), StoreError> {
+        self.check_rewrite(PROBE_NAME).await
+    }
+
+    /// A write on a condition that cannot hold. S3 asks for both permissions before it looks at the condition.
+    async fn check_rewrite(&self, key: &str) -> Result<(), StoreError> {
         let impossible = PutMode::Update(UpdateVersion {
             e_tag: Some(format!("\"{}\"", "0".repeat(32))),
             version: None,
         });
         self.with_object(
             "s3:PutObject with s3:GetObject",
-            PROBE_NAME,
+            key,
             async |bucket, path| match bucket
                 .put_opts(&path, Vec::new().into(), impossible.into())
                 .await
