@@ -1,5 +1,7 @@
 'use strict'
 
+// Runs alone: `pm2 set` must restart the module within a step that lasts 8 s.
+
 const assert = require('node:assert/strict')
 const { once } = require('node:events')
 const fs = require('node:fs')

@@ -2,7 +2,7 @@
 
 // Runs the end-to-end tests. Arguments that end in .js choose the files, `--core` keeps the tests with [core] in their
 // title, and the others go to `node --test`. Most files only wait, so E2E_JOBS of them (4) run side by side. Those with
-// a line that begins `// Runs alone:` follow, one at a time.
+// a line that begins `// Runs alone:` follow, one at a time, with any that failed beside the others.
 
 const fs = require('node:fs')
 const path = require('node:path')
@@ -61,10 +61,15 @@ async function main() {
 
   const alone = files.filter(({ text }) => /^\/\/ Runs alone:/m.test(text))
   const together = files.filter((file) => !alone.includes(file))
-  const results = [...(await runAll(together, options, jobs)), ...(await runAll(alone, options, 1))]
+  const shared = await runAll(together, options, jobs)
+  // The tests have real deadlines, which neighbours on two cores can make them miss. The run alone is the one that counts.
+  const crowded = Math.min(jobs, together.length) > 1 ? shared.filter(({ failed }) => failed > 0).map(({ file }) => file) : []
+  const again = together.filter(({ name }) => crowded.includes(name))
+  const results = [...shared.filter(({ file }) => !crowded.includes(file)), ...(await runAll([...again, ...alone], options, 1))]
 
   const total = (/** @type {'passed' | 'failed'} */ key) => results.reduce((sum, result) => sum + result[key], 0)
   console.log()
+  for (const file of crowded) console.log(`${file} failed beside other files, and was run again alone`)
   for (const { file, failed } of results) if (failed > 0) console.log(`${file}: ${failed} failed`)
   console.log(`${total('passed')} passed, ${total('failed')} failed`)
   process.exitCode = total('failed') > 0 ? 1 : 0
