@@ -87,8 +87,9 @@ describe('against moto', () => {
       [0, true],
       [0, false],
     ])
+    const claims = Object.entries(await askMoto('claims')).filter(([key]) => !key.includes('fleet.v1/'))
     assert.deepEqual(
-      Object.values(await askMoto('claims')).map(({ holder }) => holder),
+      claims.map(([, { holder }]) => holder),
       [instances[1].id],
     )
   })
