@@ -108,7 +108,7 @@ describe('a worker', CONCURRENTLY, () => {
     await order(host, pid, 'crash')
     await host.waitFor('the crash', () => !isAlive(pid))
     await sleep(2000)
-    // PM2 goes on listing the old pid. No test can choose a pid, so the list is made to show the newcomer's.
+    // PM2 goes on listing the old pid. No test can choose a pid, so the daemon is given the newcomer's.
     const bystander = host.spawn('sleep', ['600']).child
     troubleDaemon(host, { pids: { [pid]: bystander.pid } })
     assert.equal((await host.list()).find(({ name }) => name === 'web').pid, bystander.pid)
@@ -118,6 +118,37 @@ describe('a worker', CONCURRENTLY, () => {
     await host.waitForPhase('drained')
     await sleepUntil(deadline)
     assert.ok(isAlive(bystander.pid))
+  })
+})
+
+describe("a worker's child", CONCURRENTLY, () => {
+  /** Drains a shell script that starts a child, which notes each stop signal and needs 3 s to stop. */
+  async function signalsOfChild(t, startChild, listDelayMs = 0) {
+    // Less than the app needs, so that no time is to spare when its stop begins.
+    const { host } = await startAwsHost(t, { env: TROUBLED_DAEMON, settings: { drain_timeout_seconds: 8 } })
+    const inHost = (name) => path.join(host.dir, name)
+    const child = `
+      const note = (word) => require('fs').appendFileSync(${JSON.stringify(inHost('notes'))}, word + ' ')
+      process.on('SIGINT', () => (note('signal'), setTimeout(() => (note('exit'), process.exit()), 3000)))
+      setInterval(() => {}, 1000)
+      note('start')`
+    fs.writeFileSync(inHost('child.js'), child)
+    fs.writeFileSync(inHost('parent.sh'), startChild(`'${process.execPath}' '${inHost('child.js')}'`))
+    await host.startApps([{ name: 'web', script: inHost('parent.sh'), kill_timeout: 10_000 }])
+    await host.waitFor('the child', () => fs.existsSync(inHost('notes')))
+    await host.waitForStatus('the app', ({ apps }) => apps[0]?.workers === 1)
+    troubleDaemon(host, { delayMs: listDelayMs })
+    await succeed(host, 'drain')
+    return fs.readFileSync(inHost('notes'), 'utf8').trim()
+  }
+
+  test('gets one signal when its parent has gone before any list shows it stopping', async (t) => {
+    assert.equal(await signalsOfChild(t, (child) => `${child} &\nexec sleep 600`, 1000), 'start signal exit')
+  })
+
+  test('that PM2 cannot find, since it was orphaned, gets its signal before any kill', async (t) => {
+    const slowParent = (child) => `(${child} &)\ntrap 'sleep 2; exit' INT\nwhile :; do sleep 0.1; done`
+    assert.equal(await signalsOfChild(t, slowParent), 'start signal exit')
   })
 })
 

@@ -6,9 +6,10 @@ const assert = require('node:assert/strict')
 const { once } = require('node:events')
 const { describe, test } = require('node:test')
 const WebSocket = require('ws')
-const { freePort, get, sleep, startLoad } = require('./rig')
+const { NEEDS_ROOT, freePort, get, sleep, startLoad } = require('./rig')
 const { startWatchedHost } = require('./support/health.js')
-const { PRELOAD, assertLeftAlone, history, livePids, order, site, waitForApp } = require('./support/site.js')
+const { AS_ON_OLD_NODE } = require('./support/preload.js')
+const { PRELOAD, assertLeftAlone, history, livePids, order, site, startAsUser, waitForApp } = require('./support/site.js')
 
 const SETTINGS = { on_unhealthy: 'restart', unhealthy_seconds: 3 }
 const LONGER_THAN_A_VERDICT_MS = 8000
@@ -39,6 +40,19 @@ describe('a worker is healthy', { concurrency: 3 }, () => {
     assert.deepEqual((await load.stop()).failures, [])
     await assertNothingWasSaid(host)
     await assertStillWatched(host, web.pids[0])
+  })
+
+  test('after a restart of the module that its user cannot reach', NEEDS_ROOT, async (t) => {
+    const host = await startWatchedHost(t, { settings: SETTINGS })
+    await startAsUser(host, 'nobody', site(host, { port: await freePort() }, { node_args: AS_ON_OLD_NODE }))
+    await host.waitForEvents('listening')
+    await waitForApp(host, 'web', { preloaded: true })
+    await sleep(2000)
+
+    await host.killModule()
+
+    await assertLeftAlone(host, ['web'], LONGER_THAN_A_VERDICT_MS)
+    await assertNothingWasSaid(host)
   })
 
   test('while it warms up, with its event loop held or its port still closed', async (t) => {

@@ -88,6 +88,23 @@ describe('signals', { concurrency: 4 }, () => {
     assert.match((await host.waitForCode('web', 'fork_mode')).reason, /port|listen/)
   })
 
+  test('a fork-mode app that serves a Unix socket or a UDP port is left alone too', async (t) => {
+    const host = await startSignalHost(t)
+    const listen = (address) => `require('net').createServer().listen(${address})`
+    const sources = {
+      unix: listen("'app.sock'"),
+      udp: "require('dgram').createSocket('udp4').bind(8125, '127.0.0.1')",
+      // As tsx does.
+      private: listen('`${process.pid}.pipe`'),
+    }
+    const env = { pm2_autoscale: { schedule: [{ from: '* * * * *', until: '0 0 29 2 *', min_workers: 2 }] } }
+    for (const [name, source] of Object.entries(sources)) fs.writeFileSync(path.join(host.dir, `${name}.js`), source)
+    await host.startApps(Object.keys(sources).map((name) => ({ name, script: `${name}.js`, cwd: host.dir, env })))
+
+    await host.waitForWorkers('private', 2)
+    for (const name of ['unix', 'udp']) assert.equal((await host.waitForCode(name, 'fork_mode')).workers, 1)
+  })
+
   test('[core] a custom metric is summed over the workers', async (t) => {
     const host = await startSignalHost(t)
     const file = path.join(host.dir, 'open-jobs')

@@ -11,6 +11,7 @@ const {
   DATABASES,
   carrierOf,
   cronAt,
+  distantCron,
   stampOf,
   startTaskHost,
   startTaskHosts,
@@ -18,7 +19,7 @@ const {
   waitForFleetRun,
   waitForNewSlot,
 } = require('./support/stores.js')
-const { comingSlots, journalTask, slotsRun, waitForRecord } = require('./support/tasks.js')
+const { comingSlots, journalTask, sleepUntil, slotsRun, waitForRecord } = require('./support/tasks.js')
 const { startReceiver } = require('./support/webhook.js')
 
 const LEASE_MS = 60_000
@@ -141,6 +142,51 @@ describe('a lease', { concurrency: true }, () => {
     await fleet.give(fleet.timeline.task({ cron: cronAt(Date.now() + 25_000) }))
     await loseFirstRun(fleet)
     assert.equal(fleet.timeline.begun().length, 1)
+  })
+
+  test('of a manual run is found lost too, though no claim told the others of it', async (t) => {
+    const fleet = await startWatchedFleet(t, await DATABASES.Redis(t), 2)
+    await fleet.give(fleet.timeline.task({ cron: distantCron() }))
+    const [holder, other] = fleet.hosts
+    for (const host of fleet.hosts) await host.waitForStatus('the task', ({ tasks }) => tasks.length === 1)
+    holder.spawnCli(['run-task', 'web/tick'])
+    await fleet.timeline.waitForHolder(fleet.hosts)
+
+    await holder.powerOff()
+    fleet.timeline.openGate()
+
+    await other.waitFor('the webhook', () => fleet.receiver.events('task_lost')[0], { timeoutMs: 130_000 })
+  })
+
+  test('that was given up for dead starts no retry', async (t) => {
+    const { hosts, give, receiver, timeline } = await startWatchedFleet(t, await DATABASES.Redis(t), 2)
+    const task = timeline.task({ cron: cronAt(Date.now() + 15_000), retries: 1, retry_seconds: 1 })
+    await give({ ...task, command: `${task.command}; false` })
+    const { slot, holder, others } = await timeline.waitForHolder(hosts)
+    await holder.pm2(['stop', 'pm2-lifecycle-rs'])
+    timeline.openGate()
+    await others[0].waitFor('the webhook', () => receiver.events('task_lost')[0], { timeoutMs: 120_000 })
+
+    await holder.pm2(['start', 'pm2-lifecycle-rs'])
+
+    const run = await waitForRecord(holder, 'tick', (known) => known.slot === slot && known.outcome === 'failed')
+    assert.deepEqual([run.attempts, timeline.begun().length], [1, 1])
+  })
+
+  test('is not missed by a host that was away while another held it', async (t) => {
+    const { hosts, give, receiver, timeline } = await startWatchedFleet(t, await DATABASES.Redis(t), 2)
+    const [away, other] = hosts
+    await give(timeline.task({ seconds: 0, cron: cronAt(Date.now() + 25_000), catch_up_seconds: 5 }))
+    await away.waitForStatus('the task', ({ tasks }) => tasks.length === 1)
+    await away.pm2(['stop', 'pm2-lifecycle-rs'])
+    const { slot } = await timeline.waitForHolder([other])
+    await sleepUntil(slot, 6000)
+
+    await away.pm2(['start', 'pm2-lifecycle-rs'])
+
+    const run = await waitForRecord(away, 'tick', (known) => known.slot === slot && known.outcome === 'skipped')
+    assert.match(run.reason, /claimed by/)
+    assert.deepEqual(receiver.events('task_missed'), [])
   })
 
   for (const [title, disturb] of Object.entries({

@@ -125,6 +125,25 @@ describe('apps that share a name', { concurrency: 3 }, () => {
     await waitForProblem(host, /digest/)
   })
 
+  test('repeat no slot when a namesake comes and goes, and their id changes with it', async (t) => {
+    const host = await startMember(t, undefined)
+    await startApi(host, 'shop', { blocks: { pm2_lifecycle: { tasks: [journalTask('tick', 1)] } } })
+    async function waitForRunsAs(id) {
+      await host.waitForStatus(`the id ${id}`, ({ apps }) => apps.some((app) => app.id === id))
+      const target = slotsRun(host, 'tick').length + 4
+      await host.waitFor('more runs', () => slotsRun(host, 'tick').length >= target)
+    }
+    await waitForRunsAs('api')
+    await startApi(host, 'admin')
+    await waitForRunsAs('shop/api')
+
+    await host.pm2(['delete', 'admin'])
+
+    await waitForRunsAs('api')
+    const slots = slotsRun(host, 'tick')
+    assert.deepEqual(slots, [...new Set(slots)])
+  })
+
   test('the module installs beside an app called index, and leaves it alone', async (t) => {
     const host = await startHost(t, { install: 'none' })
     await host.startApps([site(host, { name: 'index' })])

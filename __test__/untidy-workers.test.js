@@ -9,7 +9,7 @@ const { describe, test } = require('node:test')
 const { fixtureApp, freePort, startHost, staysTrue } = require('./rig')
 const { TROUBLED_DAEMON, troubleDaemon } = require('./support/daemon.js')
 const { LONGER_THAN_A_DECISION_MS, startScalingHost } = require('./support/scaling.js')
-const { assertLeftAlone, deploy, findings, livePids, site, succeed, waitForApp } = require('./support/site.js')
+const { PRELOAD, assertLeftAlone, deploy, findings, livePids, site, succeed, waitForApp } = require('./support/site.js')
 
 /** The values of PORT that PM2 has given to the app's workers. */
 async function portsOf(host, app) {
@@ -39,6 +39,31 @@ describe('workers', { concurrency: 3 }, () => {
     const [, added] = await host.waitForWorkers('scaled', 3)
     assert.equal(added.instance, 1)
     assert.deepEqual(await portsOf(host, 'held'), [4000, 4001, 4002])
+  })
+
+  test('that each listen on a port of their own are not removed', async (t) => {
+    const [host, ports] = [await startScalingHost(t), [await freePort(), await freePort()]]
+    const script = path.join(host.dir, 'sticky.js')
+    fs.writeFileSync(script, `require('http').createServer().listen([${ports}][process.env.NODE_APP_INSTANCE], '127.0.0.1')`)
+    await host.startApps([{ name: 'sticky', script, exec_mode: 'cluster', instances: 2, node_args: PRELOAD }])
+
+    assert.equal((await host.waitForCode('sticky', 'own_ports')).workers, 2)
+  })
+
+  test('are neither removed nor drilled while no new one could start', async (t) => {
+    const host = await startScalingHost(t, { settings: { min_seconds_to_release_worker: 5 } })
+    await host.startApps([site(host, {}, { instances: 2 })])
+    await host.waitForEvents('start', 2)
+
+    fs.rmSync(path.join(host.dir, 'web'), { recursive: true })
+
+    const { workers, reason } = await host.waitForCode('web', 'cannot_start')
+    assert.equal(workers, 2)
+    assert.match(reason, /pm2 update/)
+    const { code, stderr } = await host.cli(['drill'])
+    assert.equal(code, 2, stderr)
+    assert.match(stderr, /server\.js/)
+    assert.equal(livePids(host).length, 2)
   })
 
   test('that were removed leave no watch behind, and the one that stays keeps its own', async (t) => {

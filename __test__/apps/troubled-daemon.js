@@ -14,10 +14,10 @@ function trouble(God) {
     const file = inHome('daemon-trouble.json')
     const { delayMs = 0, pids = {} } = fs.existsSync(file) ? JSON.parse(fs.readFileSync(file, 'utf8')) : {}
     fs.appendFileSync(inHome('daemon-lists'), '.')
+    for (const { process: child } of Object.values(God.clusters_db)) if (child?.pid in pids) child.pid = pids[child.pid]
     list(argument, (error, entries) => {
       // A copy, so that a late list is also an old one.
       const copy = JSON.parse(JSON.stringify(entries))
-      for (const entry of copy) entry.pid = pids[entry.pid] ?? entry.pid
       setTimeout(reply, delayMs, error, copy)
     })
   }

@@ -27,7 +27,7 @@ function preloadedApp(file, behaviour, options) {
 async function addHeldWorker(host, stamp = `${host.daemonPid()}:${Date.now()}`) {
   const { pm2_env: template } = (await host.list()).find(({ name }) => name === 'web')
   const known = host.events('listening').length
-  const entry = { ...template, pm_id: undefined, created_at: undefined, instances: 1, pm2_lifecycle_hold: stamp }
+  const entry = { ...template, pm_id: undefined, created_at: Number(stamp.split(':')[1]), instances: 1, pm2_lifecycle_hold: stamp }
   await callDaemon(path.join(host.pm2Home, 'rpc.sock'), 'prepare', entry)
   return (await host.waitForEvents('listening', known + 1)).at(-1).pid
 }

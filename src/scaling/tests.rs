@@ -217,6 +217,15 @@ fn the_largest_proposal_wins_within_the_ceiling_and_max_step() {
 }
 
 #[test]
+fn one_failed_reading_does_not_forget_a_signals_peak() {
+    let mut story = Story::new();
+    for (reading, duration) in [(Some(80.0), 600), (None, 1), (Some(0.0), 100)] {
+        story.others = vec![Proposal::of_signal(reading, 10.0, 8)];
+        assert_eq!(story.after(duration, &[1.0; 8]).0, 8, "{reading:?}");
+    }
+}
+
+#[test]
 fn a_signal_that_cannot_be_read_shrinks_nothing_and_lets_the_others_grow() {
     let mut story = Story::new();
     story.others = vec![

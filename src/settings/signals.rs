@@ -181,3 +181,18 @@ fn a_floor_follows_local_time_on_both_daylight_saving_days_and_skips_the_weekend
         assert_eq!(is_on(from, time), expected, "{from} at {time}");
     }
 }
+
+#[test]
+fn a_floor_ends_in_the_zone_that_it_began_in_and_when_the_clocks_skip_all_of_it() {
+    for (from, until, time, expected) in [
+        ("CRON_TZ=America/Los_Angeles 0 8 * * *", "0 19 * * *", "01-05T20:00", true),
+        ("0 8 * * *", "CRON_TZ=America/Los_Angeles 0 19 * * *", "01-05T09:00", false),
+        ("TZ=Europe/Berlin 0 2 * * *", "TZ=Europe/Berlin 0 3 * * *", "03-29T12:00", false),
+        ("0 0 * * MON", "0 0 * * *", "01-05T12:00", true),
+    ] {
+        let keys = serde_json::json!({ "from": from, "until": until, "min_workers": 4 });
+        let floor = ScheduledFloor::parse(keys.as_object().unwrap(), "").unwrap();
+        let (is_on, _) = floor.at(Time::parse(&format!("2026-{time}:00Z")).unwrap());
+        assert_eq!(is_on, expected, "{from} until {until}");
+    }
+}

@@ -245,6 +245,18 @@ fn a_bad_signal_holds_scaling_and_names_its_key_but_no_password() {
             json!({ "url": "host/?token=SECRET", "per_worker": 1 }),
             "http://",
         ),
+        (
+            json!({ "bullmq": "mail", "per_worker": 1, "redis": "redis://:a@SECRET#1@host" }),
+            "percent-encoded",
+        ),
+        (
+            json!({ "bullmq": "mail", "per_worker": 1, "redis": "redis://:a@SECRET?1@host" }),
+            "percent-encoded",
+        ),
+        (
+            json!({ "url": "http://me:a@SECRET/1@host/", "per_worker": 1 }),
+            "percent-encoded",
+        ),
         (json!({ "metric": "a", "event_loop": 70 }), "exactly one"),
         (json!("redis://:SECRET@host"), "list"),
     ] {
