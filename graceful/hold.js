@@ -127,12 +127,13 @@ class Hold {
 }
 
 /**
- * PM2 keeps the stamp through restarts and in its dump, so it counts only for a moment and under one daemon.
+ * PM2 keeps the stamp through restarts and in its dump, so it counts only for a moment, under one daemon, and until a
+ * restart or reload renews `created_at`.
  * @param {string} stamp the daemon's pid and the time
  */
 function isFresh(stamp) {
   const [daemon, at] = stamp.split(':').map(Number)
-  return daemon === process.ppid && Math.abs(Date.now() - at) < STAMP_LIFE_MS
+  return daemon === process.ppid && at === Number(option('created_at')) && Math.abs(Date.now() - at) < STAMP_LIFE_MS
 }
 
 module.exports = { Hold }

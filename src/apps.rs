@@ -255,7 +255,7 @@ impl Apps {
         (is_scaled && floor < configured).then(|| {
             (
                 format!("app {:?} was started with {configured} instances, and may shrink to {floor} when it is calm", app.id),
-                format!("to keep them, put this in its env: pm2_autoscale: {{ min_workers: {configured} }}"),
+                format!("to keep them, as it must if each listens on a port of its own, put this in its env: pm2_autoscale: {{ min_workers: {configured} }}"),
             )
         })
     }

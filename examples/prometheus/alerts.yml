@@ -16,7 +16,7 @@ groups:
           severity: warning
         annotations:
           summary: '{{ $labels.app }}/{{ $labels.task }} has a {{ $labels.outcome }} run'
-          description: See `pm2-lifecycle tasks --fleet`, and run it again with `pm2-lifecycle run-task`.
+          description: See `pm2-lifecycle tasks --fleet`. If no host has done the work, use `pm2-lifecycle run-task`.
 
       # For tasks that run daily or more often: copy the rule, with a `task` selector, for a rarer one.
       # The window remembers a success on a host that has since left.

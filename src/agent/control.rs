@@ -24,6 +24,7 @@ use super::rollouts::{News, Rollouts};
 use super::runner::Runners;
 use super::start::lock_state;
 use super::tasks::Scheduler;
+use crate::apps::Managed;
 use crate::cloud::Clouds;
 use crate::doctor::{self, Running, Subject};
 use crate::home::Home;
@@ -282,6 +283,17 @@ impl Control {
         if !force && (instance.facts().may_be_balanced() || instance.is_ready_polled()) {
             return Err("this host is behind a load balancer, and a drill does not deregister it, so requests would fail; \
                 add --force to drill all the same".into());
+        }
+        let apps = self.reporter.listing.apps();
+        let tiers = apps.tiers(|app| !force && app.active().next().is_some());
+        for Managed { app, .. } in tiers.into_iter().flatten() {
+            if let Some(file) = app.missing_file(self.daemon_pid) {
+                return Err(format!(
+                    "{:?} could not start again after a drill, since {} is gone; start it afresh, run pm2 update if that is Node, or add --force",
+                    app.id,
+                    file.display()
+                ));
+            }
         }
         instance.tell_machine(|machine, _| machine.ask_to_drain(Cause::Drill));
         Ok(())

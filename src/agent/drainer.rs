@@ -292,7 +292,7 @@ impl Drainer {
                 .instance
                 .tell_machine(|machine, _| machine.drain_finished(began)),
             Action::Overrule => {
-                let text = "the apps of the last drain are running again, so somebody has overruled it; it is over";
+                let text = "apps of the last drain are running again, so somebody has overruled it; it is over";
                 self.journal
                     .record(EventKind::Drain, text.into(), json!({ "overruled": true }));
                 self.instance

@@ -39,7 +39,7 @@ const READINESS_TIMEOUT: Duration = seconds(5);
 pub struct Health {
     /// By app.
     watches: BTreeMap<String, Watch>,
-    /// The workers known to have the preload. One that hangs while the module restarts cannot say so again.
+    /// The workers whose preload could find a new module. One that hangs while the module restarts cannot say so again.
     preloaded: Vec<ProcessId>,
 }
 
@@ -72,6 +72,8 @@ pub struct Inner {
     liveness: RefCell<HashMap<ProcessId, Poll>>,
     readiness: RefCell<HashMap<String, Poll>>,
     absent_since: RefCell<HashMap<String, Moment>>,
+    /// The workers that only an earlier module has heard. One that we heard ourselves hangs up as it exits.
+    unheard: RefCell<Vec<ProcessId>>,
 }
 
 pub struct Monitor {
@@ -90,6 +92,9 @@ impl Monitor {
     pub async fn run(self: Rc<Self>) {
         let (mut ticks, mut lists) = (interval(seconds(1)), self.listing.lists());
         ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+        self.inner
+            .unheard
+            .replace(self.health.get().preloaded.clone());
         loop {
             tokio::select! {
                 _ = ticks.tick() => self.preloads.read(),
@@ -126,22 +131,28 @@ impl Monitor {
         };
         self.preloads.of(process).or_else(|| {
             (self.preloads.is_reachable()
-                && self.health.get().preloaded.contains(process)
+                && self.inner.unheard.borrow().contains(process)
                 && process.is_alive())
             .then(silence)
         })
     }
 
     fn forget_what_has_gone(&self, apps: &Apps) {
-        let processes = || apps.all.iter().flat_map(|managed| managed.app.processes());
-        let is_preloaded = |process: &&ProcessId| {
-            self.preloads.of(process).is_some() || self.health.get().preloaded.contains(process)
-        };
-        let preloaded: Vec<ProcessId> = processes().filter(is_preloaded).cloned().collect();
+        let is_heard = |process: &ProcessId| self.preloads.of(process).is_some();
+        let mut unheard = self.inner.unheard.borrow_mut();
+        unheard.retain(|process| !is_heard(process) && process.is_alive());
+        let mut preloaded = unheard.clone();
+        for Managed { app, .. } in &apps.all {
+            // A cluster worker connects before PM2 changes its user.
+            let can_return = |process: &&ProcessId| {
+                is_heard(process) && !(app.has_own_user && self.preloads.came_by_path(process))
+            };
+            preloaded.extend(app.processes().filter(can_return).cloned());
+        }
         self.inner
             .liveness
             .borrow_mut()
-            .retain(|process, _| preloaded.contains(process));
+            .retain(|process, _| is_heard(process) || unheard.contains(process));
         self.inner
             .readiness
             .borrow_mut()

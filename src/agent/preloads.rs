@@ -88,6 +88,7 @@ pub struct Probe {
 
 struct Link {
     stream: UnixStream,
+    is_by_path: bool,
     unread: Vec<u8>,
     latest: Option<(Beat, Moment)>,
     probes: HashMap<u64, oneshot::Sender<Result<(), String>>>,
@@ -146,6 +147,9 @@ impl Preloads {
     async fn accept(&self, listener: UnixListener, daemon_pid: u32) {
         self.unbound.update(|count| count - 1);
         self.attentive_since.set(Moment::now());
+        let is_by_path = listener
+            .local_addr()
+            .is_ok_and(|address| address.as_pathname().is_some());
         loop {
             let Ok((stream, _)) = listener.accept().await else {
                 sleep(millis(100)).await;
@@ -159,6 +163,7 @@ impl Preloads {
             if let Some((worker, stream)) = worker.zip(stream.into_std().ok()) {
                 let link = Link {
                     stream,
+                    is_by_path,
                     unread: Vec::new(),
                     latest: None,
                     probes: HashMap::new(),
@@ -196,6 +201,14 @@ impl Preloads {
         let (beat, heard_at) = self.links.borrow().get(process)?.latest.clone()?;
         let silent_for = self.read_at.get().since(heard_at).min(self.attentive_for());
         Some(Heard { beat, silent_for })
+    }
+
+    /// Whether it came by the socket's file, which only the daemon's user can open.
+    pub fn came_by_path(&self, process: &ProcessId) -> bool {
+        self.links
+            .borrow()
+            .get(process)
+            .is_some_and(|link| link.is_by_path)
     }
 
     /// Its silence so far has a cause, and counts from now.

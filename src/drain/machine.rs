@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::overruling::is_overruled;
 use super::plan::{Plan, stopping_needs};
-use super::record::{Progress, Record, Role};
+use super::record::{Progress, Record, Role, Tracked};
 use super::restoring::Restoring;
 use super::traffic::Attempt;
 use super::{Action, Answer, Command, Snapshot};
@@ -78,7 +79,7 @@ impl Machine {
             actions: Vec::new(),
         };
         tick.follow_wish();
-        if is_first && tick.is_overruled() {
+        if is_first && is_overruled(tick.record, seen, now) {
             for app in Vec::from_iter(record.owed.keys().cloned()) {
                 record.repaid(&app, seen.saved_list_at);
             }
@@ -118,12 +119,16 @@ impl Machine {
                 }
             }
             Answer::StopTaken(id) => {
-                let tracked = record
-                    .stops
-                    .values_mut()
-                    .flat_map(|stop| &mut stop.processes);
-                for tracked in tracked.filter(|tracked| tracked.role == Role::Worker(id)) {
-                    tracked.taken_at.get_or_insert(now);
+                // The worker may have gone by now, so its children go by its app.
+                let stops = record.stops.values_mut();
+                for stop in stops.filter(|stop| stop.asked.contains(&id)) {
+                    let is_hit = |tracked: &&mut Tracked| {
+                        tracked.role == Role::Worker(id)
+                            || tracked.role == Role::Child && tracked.asked_at.is_some()
+                    };
+                    for tracked in stop.processes.iter_mut().filter(is_hit) {
+                        tracked.taken_at.get_or_insert(now);
+                    }
                 }
             }
             Answer::Changed(id, worked) => {
@@ -212,23 +217,6 @@ impl<'a> Tick<'a> {
             step_began: None,
             revived: Default::default(),
         });
-    }
-
-    /// With the module away, somebody has started the apps of a finished manual drain again.
-    fn is_overruled(&self) -> bool {
-        let is_finished_by_hand = self.record.progress.as_ref().is_some_and(|progress| {
-            progress.report.step == Step::Done
-                && self
-                    .seen
-                    .wanted
-                    .is_some_and(|drain| drain.cause == Cause::Command)
-        });
-        let apps = self.seen.apps;
-        let is_still_stopped =
-            |id: &String| apps.get(id).is_some_and(|managed| managed.app.is_stopped());
-        is_finished_by_hand
-            && !self.record.owed.keys().any(is_still_stopped)
-            && !apps.tiers(|app| app.active().next().is_some()).is_empty()
     }
 
     fn timetable(&mut self, drain: Drain) -> Timetable<'a> {

@@ -6,6 +6,7 @@
 mod commands;
 mod leftovers;
 mod machine;
+mod overruling;
 mod plan;
 mod record;
 mod restoring;

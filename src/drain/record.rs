@@ -58,6 +58,9 @@ pub(super) struct Stop {
     pub workers: usize,
     /// The workers and all that they have started, as long as they live.
     pub processes: Vec<Tracked>,
+    /// The ids of the workers that this module has asked PM2 to stop.
+    #[serde(skip)]
+    pub asked: BTreeSet<u64>,
     pub took: Option<Duration>,
     pub forced: Option<Forced>,
 }

@@ -56,6 +56,8 @@ impl Bounds {
         let time = match (tracked.role, tracked.taken_at, tracked.asked_at) {
             // A worker may need its children to finish a request.
             (Role::Child, ..) if has_worker => Moment(i64::MAX),
+            // PM2 has probably signalled it with its worker, and a second signal makes some apps exit at once.
+            (Role::Child, Some(taken), _) => (self.kill_at - self.grace).max(taken + self.grace),
             (Role::Child, ..) => self.kill_at - self.grace,
             (_, Some(taken), _) => taken + self.grace,
             (_, _, Some(asked)) => self
@@ -150,7 +152,9 @@ impl Tick<'_> {
         }
         // An old list may lack a worker, so it ends the step only when time is up.
         let is_clear = apps.asked_at >= times.step_began
-            && (times.tiers.iter().flatten()).all(|managed| managed.app.active().next().is_none());
+            && (times.tiers.iter().flatten())
+                .flat_map(|managed| managed.app.active())
+                .all(|worker| has_anothers_pid(worker, self.seen));
         let is_anything_left = tracked().next().is_some();
         let is_over = is_clear && !is_anything_left || now >= end(DAEMON_PATIENCE);
         if is_over && is_anything_left {
@@ -168,7 +172,9 @@ impl Tick<'_> {
             return false;
         }
         let is_due = |worker: &&Worker| {
-            self.is_listed_afresh(worker.id) && can_be_stopped(app, worker, bounds, now)
+            self.is_listed_afresh(worker.id)
+                && !has_anothers_pid(worker, seen)
+                && can_be_stopped(app, worker, bounds, now)
         };
         let due: Vec<&Worker> = app.workers.iter().filter(is_due).collect();
 
@@ -205,8 +211,10 @@ impl Tick<'_> {
         for worker in &due {
             self.machine.calls.insert(worker.id, Call::Open);
             self.actions.push(Action::Stop(worker.id));
+            stop.asked.insert(worker.id);
         }
         let reload_patience = RELOAD_PATIENCE.min(app.listen_timeout + LISTEN_SLACK);
+        let mut asked_children = Vec::new();
         for tracked in stop
             .processes
             .iter_mut()
@@ -222,12 +230,25 @@ impl Tick<'_> {
                 _ => continue,
             }
             tracked.asked_at = Some(now);
+            if app.treekill {
+                asked_children.extend(seen.processes.descendants(&tracked.process));
+            }
+        }
+        for child in &asked_children {
+            stop.track(child, Role::Child, now).asked_at = Some(now);
         }
         if let Some(bounds) = bounds {
             stop.enforce(bounds, now, &mut self.actions);
         }
         !due.is_empty()
     }
+}
+
+/// Such a worker is dead, and is stopped once PM2 has started it again.
+fn has_anothers_pid(worker: &Worker, seen: &Snapshot) -> bool {
+    worker
+        .stale_pid
+        .is_some_and(|pid| seen.processes.has_pid(pid))
 }
 
 fn can_be_stopped(app: &App, worker: &Worker, bounds: Option<Bounds>, now: Moment) -> bool {
@@ -277,7 +298,9 @@ impl Stop {
             .processes
             .extract_if(.., |tracked| !table.contains(&tracked.process))
         {
-            let taken_at = gone.taken_at.filter(|_| gone.was_seen_alive);
+            let taken_at = gone
+                .taken_at
+                .filter(|_| gone.was_seen_alive && gone.role != Role::Child);
             // We hear that PM2 has begun a moment after its own timer has.
             let timer_end = taken_at
                 .zip(app)
@@ -312,7 +335,7 @@ impl Stop {
                 tracked.signalled_at = Some(now);
                 // PM2 has signalled the children that the worker had when we asked.
                 let was_asked = tracked.asked_at.is_some() && app.is_some_and(|app| app.treekill);
-                let tree = table.trees([process]);
+                let tree = table.descendants(process);
                 let is_signalled =
                     |child: &&mut Tracked| was_asked && tree.contains(&child.process);
                 for child in self.processes.iter_mut().filter(is_signalled) {

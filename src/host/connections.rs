@@ -1,4 +1,4 @@
-//! The host's TCP sockets, and which processes hold them. Only Linux tells; elsewhere there seem to be none.
+//! The host's sockets, and which processes hold them. Only Linux tells; elsewhere there seem to be none.
 
 use std::collections::{HashMap, HashSet};
 
@@ -56,6 +56,45 @@ impl Sockets {
                 .collect()
         })
     }
+}
+
+/// Whether they serve a Unix socket or a UDP port that a second copy would want too.
+#[cfg(target_os = "linux")]
+pub fn serves_without_tcp(processes: &[ProcessId]) -> bool {
+    use procfs::net::{UnixState, udp, udp6, unix};
+
+    /// From here up, Linux gives ports to clients.
+    const FIRST_EPHEMERAL_PORT: u16 = 32768;
+    // Tools such as tsx name a private socket after the process.
+    let is_shared = |path: &std::path::PathBuf| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let mut numbers = name.split(|letter: char| !letter.is_ascii_digit());
+        !numbers.any(|number| {
+            processes
+                .iter()
+                .any(|process| number.parse() == Ok(process.pid))
+        })
+    };
+    let named = unix().into_iter().flatten().filter(|socket| {
+        socket.state == UnixState::UNCONNECTED && socket.path.as_ref().is_some_and(is_shared)
+    });
+    let bound = [udp(), udp6()]
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|socket| {
+            socket.remote_address.port() == 0 && socket.local_address.port() < FIRST_EPHEMERAL_PORT
+        });
+    let held = held_by(processes);
+    let mut inodes = named
+        .map(|socket| socket.inode)
+        .chain(bound.map(|socket| socket.inode));
+    inodes.any(|inode| held.contains(&inode))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn serves_without_tcp(_: &[ProcessId]) -> bool {
+    false
 }
 
 #[cfg(target_os = "linux")]

@@ -10,11 +10,11 @@ mod users;
 
 use std::path::{Path, PathBuf};
 
-pub use connections::Sockets;
+pub use connections::{Sockets, serves_without_tcp};
 pub use firmware::firmware_cloud;
 #[cfg(test)]
 pub use process_reader::Process;
-pub use process_reader::{command_line, one as process, variable};
+pub use process_reader::{command_line, one as process, program, variable};
 pub use processes::{ProcessId, ProcessTable};
 pub use resources::{cpus, memory};
 pub use usage::{Sampler, Usage};

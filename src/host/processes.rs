@@ -69,6 +69,25 @@ impl ProcessTable {
         self.0.iter().any(|process| process.id == *id)
     }
 
+    pub fn has_pid(&self, pid: u32) -> bool {
+        self.0.iter().any(|process| process.id.pid == pid)
+    }
+
+    /// What PM2's `treekill` finds below a process: less than its tree, since it follows parents alone.
+    pub fn descendants(&self, root: &ProcessId) -> Vec<ProcessId> {
+        let mut found = Vec::new();
+        let mut unvisited = Vec::from_iter(self.contains(root).then_some(root.pid));
+        while let Some(parent) = unvisited.pop() {
+            for child in self.children_of(parent) {
+                if !found.contains(&child.id) {
+                    found.push(child.id.clone());
+                    unvisited.push(child.id.pid);
+                }
+            }
+        }
+        found
+    }
+
     pub fn children_of(&self, parent: u32) -> impl Iterator<Item = &Process> {
         let all = self.0.iter();
         all.filter(move |process| process.parent == parent)

@@ -1,6 +1,7 @@
 //! Apps and their workers, as one list shows them.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -8,7 +9,7 @@ use serde_json::Value;
 
 use super::AppKey;
 use super::template::Template;
-use crate::host::ProcessId;
+use crate::host::{ProcessId, program};
 use crate::time::Moment;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -37,6 +38,8 @@ pub struct Worker {
     pub id: u64,
     /// Only if the listed pid is a living child of the daemon: a crashed worker keeps its old one.
     pub process: Option<ProcessId>,
+    /// The pid of a crashed worker that waits for its restart. A stop makes PM2 kill it, whoever has it by then.
+    pub stale_pid: Option<u32>,
     pub instance: u64,
     /// Its value of the app's `increment_var`.
     pub increment: Option<u64>,
@@ -75,6 +78,7 @@ pub struct App {
     pub is_module: bool,
     pub is_cluster: bool,
     pub is_node: bool,
+    pub has_own_user: bool,
     /// The package manager that PM2 runs in place of the app itself.
     pub wrapper: Option<&'static str>,
     pub kill_timeout: Duration,
@@ -107,6 +111,17 @@ impl App {
         typed == self.id
             || typed == name
             || in_namespace.and_then(|rest| rest.strip_prefix('/')) == Some(name)
+    }
+
+    /// What a worker would need in order to start again, and is gone. A cluster worker runs the daemon's own Node.
+    pub fn missing_file(&self, daemon_pid: u32) -> Option<PathBuf> {
+        let scripts = self
+            .workers
+            .iter()
+            .map(|worker| worker.code.script.clone().into());
+        let node = self.is_cluster.then(|| program(daemon_pid)).flatten();
+        let mut needed = scripts.chain(node);
+        needed.find(|file: &PathBuf| file.try_exists().is_ok_and(|exists| !exists))
     }
 
     pub fn workers_in(&self, state: WorkerState) -> impl Iterator<Item = &Worker> {

@@ -13,6 +13,7 @@ use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::sync::{mpsc, oneshot};
 
+use super::template::FILE_KEYS;
 use super::{App, NewWorker, entry, frame};
 use crate::home::Home;
 use crate::host;
@@ -168,7 +169,14 @@ impl Pm2 {
     }
 
     pub async fn add(&self, app: &App, new: &NewWorker) -> Result<(), Pm2Error> {
-        let entry = app.entry_for(new, format!("{}:{}", self.daemon_pid, Time::now().0));
+        let entry = app.entry_for(new, self.daemon_pid, Time::now());
+        // As `pm2 start` does: the daemon makes no folders.
+        for folder in FILE_KEYS
+            .iter()
+            .filter_map(|key| std::path::Path::new(entry[key].as_str()?).parent())
+        {
+            std::fs::create_dir_all(folder).ok();
+        }
         self.change(
             "add a worker",
             "prepare",

@@ -123,6 +123,8 @@ impl Entry<'_> {
         Some(Worker {
             id: fields.number("pm_id")?,
             process,
+            stale_pid: (state == WorkerState::Crashed && fields.text("status") != "stopped")
+                .then_some(pid),
             instance: (fields.number(&fields.instance_variable())).unwrap_or_default(),
             increment: (fields.label("increment_var")).and_then(|name| fields.number(&name)),
             state,
@@ -152,6 +154,10 @@ impl Entry<'_> {
             is_module: fields.get("pmx_module") == Some(true),
             is_cluster: fields.text("exec_mode") == "cluster_mode",
             is_node: fields.text("exec_interpreter").contains("node"),
+            has_own_user: fields
+                .label("uid")
+                .or_else(|| fields.label("user"))
+                .is_some(),
             wrapper: self.wrapper(),
             kill_timeout,
             has_own_kill_timeout: kill_timeout != Defaults::default().kill_timeout,

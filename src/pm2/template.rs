@@ -9,11 +9,18 @@ use serde_json::{Map, Value, json};
 
 use super::entry::Fields;
 use super::{App, Code};
+use crate::time::Time;
 
 pub const ORIGIN_KEY: &str = "pm2_lifecycle_origin";
 pub const TOKEN_KEY: &str = "pm2_lifecycle_token";
 /// The preload reads it.
 const HOLD_KEY: &str = "pm2_lifecycle_hold";
+pub const FILE_KEYS: [&str; 4] = [
+    "pm_log_path",
+    "pm_out_log_path",
+    "pm_err_log_path",
+    "pm_pid_path",
+];
 
 /// Holds secrets, which its `Debug` leaves out.
 #[derive(Clone, Default)]
@@ -113,9 +120,34 @@ impl App {
             .collect()
     }
 
+    /// Log and pid files in a release's folder move with it, since PM2 cannot start a worker whose logs' folder is gone.
+    fn move_files(&self, entry: &mut Map<String, Value>, to: &Path) {
+        let home = self.template.fields().label("PM2_HOME");
+        let folders = || {
+            let all = self
+                .workers
+                .iter()
+                .map(|worker| Path::new(&worker.code.directory));
+            all.filter(|folder| !to.starts_with(folder))
+        };
+        let moved = |path: &Path| {
+            let is_pm2s = home.as_ref().is_some_and(|home| path.starts_with(home));
+            let inside = folders().find_map(|folder| path.strip_prefix(folder).ok());
+            inside
+                .filter(|_| !is_pm2s && !path.starts_with(to))
+                .map(|rest| to.join(rest))
+        };
+        for key in FILE_KEYS {
+            let path = entry
+                .get(key)
+                .and_then(|path| moved(path.as_str()?.as_ref()));
+            entry.extend(path.map(|path| (key.into(), json!(path))));
+        }
+    }
+
     /// The argument of PM2's `prepare`. Its `duplicateProcessId` would number the worker among every app of this name,
-    /// and give it a watcher and log files of its own. `hold` is what the preload checks a hold against.
-    pub(super) fn entry_for(&self, new: &NewWorker, hold: String) -> Value {
+    /// and give it a watcher and log files of its own.
+    pub(super) fn entry_for(&self, new: &NewWorker, daemon_pid: u32, now: Time) -> Value {
         let mut entry: Map<String, Value> =
             serde_json::from_str(&self.template.0).unwrap_or_default();
         let mut variables = match entry.remove("env") {
@@ -150,7 +182,9 @@ impl App {
             // The first worker's watcher restarts the whole app.
             Purpose::Growth => options.push(("watch".into(), json!(false))),
             Purpose::Replacement(code) => {
-                options.push((HOLD_KEY.into(), json!(hold)));
+                // A restart or reload renews `created_at`, which voids the hold. A crash does not.
+                options.push((HOLD_KEY.into(), json!(format!("{daemon_pid}:{}", now.0))));
+                options.push(("created_at".into(), json!(now.0)));
                 options.push((ORIGIN_KEY.into(), json!(self.key.script)));
                 options.push(("pm_exec_path".into(), json!(code.script)));
                 if entry.get("pm_cwd") != Some(&json!(code.directory)) {
@@ -167,6 +201,10 @@ impl App {
             }
             entry.insert(key, value);
         }
+        if let Purpose::Replacement(code) = &new.purpose {
+            self.move_files(&mut entry, code.directory.as_ref());
+        }
+        variables.retain(|key, _| !FILE_KEYS.contains(&key.as_str()));
         entry.insert("env".into(), variables.into());
         entry.into()
     }

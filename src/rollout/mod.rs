@@ -23,6 +23,8 @@ use crate::time::{Moment, seconds};
 
 /// At boot the module starts before the apps.
 const LONGEST_ABSENCE: Duration = seconds(60);
+/// A preload connects again within this time after a restart of the module.
+pub const RECONNECTION: Duration = seconds(3);
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Order {
@@ -57,6 +59,8 @@ pub struct Snapshot<'a> {
     pub pulses: &'a BTreeMap<u64, Pulse>,
     /// The host is leaving, or its apps have yet to come back from a drain.
     pub is_draining: bool,
+    /// The worker on trial has accepted connections, and no preload has been heard from it.
+    pub is_candidate_unheld: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -99,6 +103,7 @@ pub struct Rollout {
 struct Passing {
     is_attended: bool,
     is_calling: bool,
+    has_unheld_candidate: bool,
     /// A list from before then may not show our last change.
     changed_at: Option<Moment>,
     trial: Option<Trial>,
@@ -193,17 +198,25 @@ impl Rollout {
         if let Some(trial) = &mut self.passing.trial {
             let pulse = candidate.and_then(|worker| seen.pulses.get(&worker.id));
             let is_missing = candidate.is_none() && is_settled;
-            let finding = trial.step(&self.order, candidate.zip(Some(pulse)), is_missing, now);
+            self.passing.has_unheld_candidate = seen.is_candidate_unheld;
+            let finding = match seen.is_candidate_unheld {
+                true => Finding::Failed("the new worker takes traffic untried, since it does not load this version's preload".into()),
+                false => trial.step(&self.order, candidate.zip(Some(pulse)), is_missing, now),
+            };
             return self.act_on(finding, candidate, is_settled);
         }
         if !is_settled {
             return Vec::new();
         }
         if let Some(worker) = candidate {
-            let is_hung = seen
-                .pulses
-                .get(&worker.id)
-                .is_none_or(|pulse| pulse.silent_for >= trial::SILENCE);
+            let is_hung = match seen.pulses.get(&worker.id) {
+                Some(pulse) => pulse.silent_for >= trial::SILENCE,
+                // It may have requests in flight, and merely not have found this module yet.
+                None if !self.passing.is_attended && now.since(changed_at) < RECONNECTION => {
+                    return Vec::new();
+                }
+                None => !self.passing.has_unheld_candidate && !seen.is_candidate_unheld,
+            };
             return self.call(Action::Discard(
                 worker.id,
                 worker.process.clone().filter(|_| is_hung),
@@ -373,4 +386,41 @@ impl Rollout {
         let report = (!std::mem::replace(&mut self.is_reported, true)).then_some(Action::Report);
         report.into_iter().chain([Action::Finish]).collect()
     }
+}
+
+#[test]
+fn after_a_restart_a_worker_on_trial_is_killed_only_once_it_has_had_time_to_be_heard() {
+    let process = ProcessId::new(7, 1);
+    let app = crate::simulation::app_with(vec![Worker {
+        state: WorkerState::Online,
+        process: Some(process.clone()),
+        token: Some("new".into()),
+        ..Worker::default()
+    }]);
+    let order = Order {
+        code: Code::default(),
+        previous: None,
+        only: None,
+        is_probed: false,
+        warmup: Duration::ZERO,
+        watch: Duration::ZERO,
+        timeout: Duration::ZERO,
+        check_only: false,
+    };
+    let mut rollout = crate::simulation::read_back(&Rollout {
+        candidate: Some("new".into()),
+        ..Rollout::new(&app, order, "new".into(), Moment(0))
+    });
+    let mut step_at = |now| {
+        let seen = Snapshot {
+            app: Some(&app),
+            listed_at: now,
+            pulses: &BTreeMap::new(),
+            is_draining: false,
+            is_candidate_unheld: false,
+        };
+        rollout.step(&seen, now)
+    };
+    assert_eq!([step_at(Moment(0)), step_at(Moment(1500))], [[], []]);
+    assert_eq!(step_at(Moment(3000)), [Action::Discard(0, Some(process))]);
 }

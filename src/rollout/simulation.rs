@@ -226,6 +226,7 @@ impl World {
             listed_at: self.daemon.listed.asked_at,
             pulses: &pulses,
             is_draining: self.now < self.drains_until,
+            is_candidate_unheld: false,
         };
         let actions = self.rollout.step(&seen, self.now);
         actions.into_iter().any(|action| self.perform(action, &app))

@@ -122,6 +122,10 @@ impl Trial {
             {
                 self.admitted_at = Some(now);
                 return Finding::Proved(process);
+            } else if let Some(failure) = self.failure.as_ref().filter(|_| !pulse.is_held) {
+                return failed(&format!(
+                    "loaded the preload too late to be held, and failed its probe: {failure}"
+                ));
             } else if is_late {
                 return match &self.failure {
                     _ if !is_turning => too_late("hung, and did not recover"),

@@ -146,13 +146,12 @@ impl Policy {
         };
         let winner = numbered.chain([own]).max_by_key(weight).unwrap_or(own);
         let signals = others.iter().filter(|other| other.reason == Reason::Signal);
-        match signals.map(|signal| signal.workers).max() {
-            Some(most) => {
-                self.signal_peak
-                    .record(most as f64, rules.min_seconds_to_release_worker, now)
-            }
-            None => self.signal_peak = Peak::default(),
-        }
+        let most = signals
+            .map(|signal| signal.workers)
+            .max()
+            .unwrap_or_default();
+        self.signal_peak
+            .record(most as f64, rules.min_seconds_to_release_worker, now);
 
         match winner.workers.cmp(&load.workers) {
             Ordering::Greater => self.grow(winner, load, rules, limits, now),

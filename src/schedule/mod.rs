@@ -11,6 +11,8 @@ use jiff::Timestamp;
 use jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
+pub use spelling::split_zone;
+
 use crate::text::excerpt;
 use crate::time::{Time, millis, seconds};
 
@@ -65,7 +67,7 @@ impl Schedule {
                 )
             })?,
             zone_name: zone.to_owned(),
- fields,
+            fields,
         };
         schedule
             .next_after(Time(0))
@@ -86,6 +88,15 @@ impl Schedule {
             }
         }
         found
+    }
+
+    pub fn is_clock_change(&self, time: Time) -> bool {
+        let offset = |time| {
+            Timestamp::from(time)
+                .to_zoned_datetime(self.zone.clone())
+                .offset()
+        };
+        offset(time) != offset(time - seconds(1))
     }
 
     pub fn next_after(&self, time: Time) -> Option<Time> {

@@ -6,7 +6,7 @@ use url::Url;
 
 use super::block::{Block, Entries, Mistake, block, read_entries};
 use super::values::*;
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, split_zone};
 use crate::time::{Time, seconds};
 
 pub const MOST_SIGNALS: usize = 20;
@@ -44,7 +44,7 @@ block! {
         redis: Option<Url> = "", redis_address;
         prefix: String = "", verbatim;
         sqs: Option<Url> = "", web_address;
-        url: Option<Url> = "", web_address;
+        url: Option<Url> = "", signal_address;
         path: String = "", text;
         metric: String = "", verbatim;
         event_loop: Option<f64> = "", |text| optional(text, utilization);
@@ -130,11 +130,17 @@ impl ScheduledFloor {
         let keys: FloorKeys = read_keys(entries, place)?;
         let refuse = |rule: String| Mistake::new("schedule", format!("{place}{rule}"));
         let zone = Some(keys.timezone.as_str()).filter(|zone| !zone.is_empty());
+        // A zone in front of one expression also holds for the other.
+        let zone_of = |cron: &str| {
+            let either = split_zone(&keys.from).0.or(split_zone(&keys.until).0);
+            zone.or(either.filter(|_| split_zone(cron).0.is_none()))
+        };
         let schedule = |key: &str, cron: &str| match cron {
             "" => Err(refuse(format!(
                 "{key} is missing; it must be a cron expression"
             ))),
-            _ => Schedule::parse(cron, zone).map_err(|cause| refuse(format!("{key}: {cause}"))),
+            _ => Schedule::parse(cron, zone_of(cron))
+                .map_err(|cause| refuse(format!("{key}: {cause}"))),
         };
         Ok(ScheduledFloor {
             from: schedule("from", &keys.from)?,
@@ -148,8 +154,11 @@ impl ScheduledFloor {
     /// Whether it is in force, and when that may next change.
     pub fn at(&self, now: Time) -> (bool, Option<Time>) {
         let began = self.from.last_until(now);
-        let is_on =
-            began.is_some_and(|began| (self.until.next_after(began)).is_none_or(|end| end > now));
+        let is_on = began.is_some_and(|began| {
+            // Where the clocks skip both times, the two fall together.
+            let margin = seconds(self.from.is_clock_change(began).into());
+            (self.until.next_after(began - margin)).is_none_or(|end| end > now)
+        });
         let next = if is_on { &self.until } else { &self.from };
         (is_on, next.next_after(now))
     }
@@ -185,9 +194,24 @@ fn a_floor_follows_local_time_on_both_daylight_saving_days_and_skips_the_weekend
 #[test]
 fn a_floor_ends_in_the_zone_that_it_began_in_and_when_the_clocks_skip_all_of_it() {
     for (from, until, time, expected) in [
-        ("CRON_TZ=America/Los_Angeles 0 8 * * *", "0 19 * * *", "01-05T20:00", true),
-        ("0 8 * * *", "CRON_TZ=America/Los_Angeles 0 19 * * *", "01-05T09:00", false),
-        ("TZ=Europe/Berlin 0 2 * * *", "TZ=Europe/Berlin 0 3 * * *", "03-29T12:00", false),
+        (
+            "CRON_TZ=America/Los_Angeles 0 8 * * *",
+            "0 19 * * *",
+            "01-05T20:00",
+            true,
+        ),
+        (
+            "0 8 * * *",
+            "CRON_TZ=America/Los_Angeles 0 19 * * *",
+            "01-05T09:00",
+            false,
+        ),
+        (
+            "TZ=Europe/Berlin 0 2 * * *",
+            "TZ=Europe/Berlin 0 3 * * *",
+            "03-29T12:00",
+            false,
+        ),
         ("0 0 * * MON", "0 0 * * *", "01-05T12:00", true),
     ] {
         let keys = serde_json::json!({ "from": from, "until": until, "min_workers": 4 });

@@ -55,9 +55,19 @@ pub fn store_address(text: &str) -> Parsed<Option<StoreAddress>> {
 
 /// A bare `/`, `?` or `#` in a password pushes the `@` out of the address's first part, and the password into the rest.
 pub fn has_stray_password(url: &Url) -> bool {
-    url.password().is_none()
+    let is_taken_for_port = url.password().is_none()
         && url[url::Position::BeforePath..].contains('@')
-        && url.port().is_some()
+        && url.port().is_some();
+    is_taken_for_port || has_password_as_host(url)
+}
+
+/// After a bare `@` in it too, the middle of the password is taken for the host, which messages name.
+pub fn has_password_as_host(url: &Url) -> bool {
+    let first_key = url.query().and_then(|query| query.split('=').next());
+    let mut rest = [Some(url.path()), first_key, url.fragment()]
+        .into_iter()
+        .flatten();
+    url.password().is_some() && rest.any(|part| part.contains('@'))
 }
 
 fn database(mut url: Url) -> Parsed<Database> {

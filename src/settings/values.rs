@@ -273,6 +273,15 @@ pub fn web_address(text: &str) -> Parsed<Option<Url>> {
     )
 }
 
+pub fn signal_address(text: &str) -> Parsed<Option<Url>> {
+    match web_address(text)? {
+        Some(url) if super::store::has_password_as_host(&url) => Err(
+            "must have the signs in its password, and any @ in its path, percent-encoded".into(),
+        ),
+        url => Ok(url),
+    }
+}
+
 pub fn probe_address(text: &str) -> Parsed<Option<Url>> {
     const RULE: &str = "must be an http:// or https:// address, or tcp://host:port";
     match address(text, &["http", "https", "tcp"], RULE)? {

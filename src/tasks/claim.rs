@@ -4,7 +4,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::store::{encoded, read_record};
-use super::{ClaimStore, TaskId};
+use super::{ClaimStore, StoreError, TaskId};
 use crate::text::excerpt;
 use crate::time::Time;
 
@@ -28,6 +28,10 @@ pub struct Claim {
     claimed_at: Time,
 }
 
+fn holder_of(stored: &Value) -> String {
+    excerpt(stored["holder"].as_str().unwrap_or("another host"), 80)
+}
+
 impl Claim {
     pub fn new(token: &str, holder: &str, now: Time) -> Self {
         Claim {
@@ -43,6 +47,19 @@ impl Claim {
         format!("{}/{}", task.path(), slot.format("%Y%m%dT%H%M%SZ"))
     }
 
+    /// The holder of the slot's claim, unless that is `own_token`'s.
+    pub async fn rival(
+        store: &dyn ClaimStore,
+        key: &str,
+        own_token: Option<&str>,
+    ) -> Result<Option<String>, StoreError> {
+        let stored = read_record::<Value>(store, key).await?;
+        Ok(stored
+            .filter(|stored| stored["token"].as_str() != own_token)
+            .as_ref()
+            .map(holder_of))
+    }
+
     pub async fn attempt(&self, store: &dyn ClaimStore, key: &str) -> Claimed {
         let written = store.create(key, &encoded(self)).await;
         if written == Ok(true) {
@@ -51,10 +68,7 @@ impl Claim {
         // "It exists" may be about our own write whose reply was lost, so only the stored token settles it.
         match (read_record::<Value>(store, key).await, written) {
             (Ok(Some(stored)), _) if stored["token"] == self.token => Claimed::Won,
-            (Ok(Some(stored)), _) => Claimed::Lost(excerpt(
-                stored["holder"].as_str().unwrap_or("another host"),
-                80,
-            )),
+            (Ok(Some(stored)), _) => Claimed::Lost(holder_of(&stored)),
             (_, Err(error)) | (Err(error), _) => Claimed::Undecided(error.message),
             (Ok(None), Ok(_)) => {
                 Claimed::Undecided("another host's write is still under way".into())

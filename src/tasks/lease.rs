@@ -123,6 +123,11 @@ impl<'a> Leases<'a> {
         write_record(self.store, &self.key(lease.number), lease).await
     }
 
+    /// Whether another host has buried a lease that we hold. A renewal would not show it.
+    pub async fn is_buried(&self, lease: &Lease) -> Result<bool, StoreError> {
+        Ok(self.read(lease.number + 1).await?.is_some())
+    }
+
     /// Puts an end to a dead lease. True for the one `token` in the fleet that did.
     pub async fn bury(&self, dead: &Lease, token: &str) -> Result<bool, StoreError> {
         let marker = Lease {

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::runner::Handle;
 use super::{Origin, Rules, Situation, Slot};
 use crate::host::ProcessId;
+use crate::pm2::{App, AppKey};
 use crate::protocol::{Outcome, Run};
 use crate::schedule::Agenda;
 use crate::text::path_segment;
@@ -95,6 +96,8 @@ struct Running {
 pub struct Ledger {
     /// By app, then by task.
     pub agendas: BTreeMap<String, BTreeMap<String, Agenda>>,
+    /// Which app each id among the agendas meant.
+    keys: BTreeMap<String, AppKey>,
     /// Those that are due or under way, in the order in which they came.
     #[serde(serialize_with = "those_worth_storing")]
     pub slots: Vec<Slot>,
@@ -142,6 +145,38 @@ impl Ledger {
         }
         for run in self.runs.clone() {
             self.note_success(&run);
+        }
+    }
+
+    pub fn note_ids<'a>(&mut self, apps: impl Iterator<Item = &'a App>) {
+        self.keys
+            .extend(apps.map(|app| (app.id.clone(), app.key.clone())));
+        self.keys.retain(|id, _| self.agendas.contains_key(id));
+    }
+
+    /// An app's id changes when a namesake comes or goes, and its record must move along, or slots would run again.
+    pub fn follow_ids<'a>(&mut self, apps: impl Iterator<Item = &'a App>) {
+        let old_id = |app: &App| {
+            let (id, _) = self.keys.iter().find(|(_, key)| **key == app.key)?;
+            (*id != app.id).then(|| (id.clone(), app.id.clone()))
+        };
+        let moves: BTreeMap<String, String> = apps.filter_map(old_id).collect();
+        move_entries(&mut self.keys, &moves);
+        move_entries(&mut self.agendas, &moves);
+        move_entries(&mut self.successes, &moves);
+        let of_slots = self
+            .slots
+            .iter_mut()
+            .flat_map(|slot| [&mut slot.task.app, &mut slot.run.app]);
+        let of_runs = self
+            .runs
+            .iter_mut()
+            .chain(&mut self.fleet_runs)
+            .map(|run| &mut run.app);
+        for id in of_slots.chain(of_runs).flatten() {
+            if let Some(new) = moves.get(id) {
+                id.clone_from(new);
+            }
         }
     }
 
@@ -235,6 +270,12 @@ impl Ledger {
     pub fn write_for_fleet(&mut self, run: Run) {
         write_into(&mut self.fleet_runs, run);
     }
+}
+
+fn move_entries<T>(entries: &mut BTreeMap<String, T>, moves: &BTreeMap<String, String>) {
+    let take = |(old, new): (&String, &String)| Some((new.clone(), entries.remove(old)?));
+    let moved: Vec<_> = moves.iter().filter_map(take).collect();
+    entries.extend(moved);
 }
 
 /// Replaces the slot's record, but never that of a run by one of no run. Each manual run has a record of its own.

@@ -23,14 +23,17 @@ use super::webhook::Alert;
 use crate::apps::Managed;
 use crate::drain::Record;
 use crate::home::Home;
+use crate::host::Sockets;
 use crate::pm2::{App, Worker, follow_output};
 use crate::protocol::{EventKind, RolloutOutcome, RolloutReport};
-use crate::rollout::{Action, BadRelease, Pulse, Rollout, Snapshot};
+use crate::rollout::{Action, BadRelease, Pulse, RECONNECTION, Rollout, Snapshot};
 use crate::settings::path_of;
 use crate::text::{counted, excerpt, json_name};
 use crate::time::{Moment, Time, millis, seconds};
 
 const TICK: Duration = millis(100);
+/// Reading the host's sockets is costly.
+const TICKS_PER_SOCKET_CHECK: u8 = 5;
 const LIST_AGE: Duration = millis(300);
 const PROBE_TIMEOUT: Duration = seconds(5);
 const LOG_LINES: usize = 20;
@@ -118,12 +121,14 @@ impl Rollouts {
     }
 
     pub fn concerns(&self, app: &str) -> bool {
-        self.releases.get().rollouts.contains_key(app)
-            || self
-                .commands
-                .borrow()
-                .get(app)
-                .is_some_and(|command| !command.is_closed())
+        self.releases.get().rollouts.contains_key(app) || self.is_awaited(app)
+    }
+
+    fn is_awaited(&self, app: &str) -> bool {
+        let commands = self.commands.borrow();
+        commands
+            .get(app)
+            .is_some_and(|command| !command.is_closed())
     }
 
     pub fn has_bad_release(&self, app: &str) -> bool {
@@ -147,15 +152,21 @@ impl Rollouts {
     async fn drive(self: Rc<Self>, id: String) {
         let output = Output::default();
         let listening = spawn_local(follow_output(&self.home, keep_lines(output.clone())).await);
-        let mut newest = None;
-        while self.tick(&id, &output, &mut newest) {
+        let (mut newest, mut ticks) = (None, (0..TICKS_PER_SOCKET_CHECK).cycle());
+        while self.tick(&id, &output, &mut newest, ticks.next() == Some(0)) {
             sleep(TICK).await;
         }
         listening.abort();
     }
 
     /// `newest` is the worker last on trial, whose output a refusal shows. False once the rollout is over.
-    fn tick(self: &Rc<Self>, id: &str, output: &Output, newest: &mut Option<u64>) -> bool {
+    fn tick(
+        self: &Rc<Self>,
+        id: &str,
+        output: &Output,
+        newest: &mut Option<u64>,
+        checks_sockets: bool,
+    ) -> bool {
         self.preloads.read();
         self.listing.renew(if self.is_draining(id) {
             seconds(1)
@@ -186,15 +197,28 @@ impl Rollouts {
                 .map(|worker| worker.id)
                 .or(*newest);
         }
-        let pulses = workers()
+        let pulses: BTreeMap<_, _> = workers()
             .filter_map(|worker| Some((worker.id, self.pulse(worker)?)))
             .collect();
+        let is_unheard = |worker: &&Worker| {
+            rollout.is_candidate(worker)
+                && !pulses.contains_key(&worker.id)
+                && worker.started_at.elapsed() >= RECONNECTION
+        };
+        let unheard = Vec::from_iter(
+            workers()
+                .find(is_unheard)
+                .and_then(|worker| worker.process.clone()),
+        );
         let app = managed.map(|managed| &managed.app);
         let seen = Snapshot {
             app,
             listed_at: apps.asked_at,
             pulses: &pulses,
             is_draining: self.is_draining(id),
+            is_candidate_unheld: checks_sockets
+                && !unheard.is_empty()
+                && Sockets::snapshot().inbound_connections(&unheard) > 0,
         };
         let actions = rollout.step(&seen, Moment::now());
         drop(releases);
@@ -205,7 +229,7 @@ impl Rollouts {
                 .unwrap_or_default();
             self.perform(id, managed, action, log.into());
         }
-        true
+        self.releases.get().rollouts.contains_key(id)
     }
 
     fn pulse(&self, worker: &Worker) -> Option<Pulse> {

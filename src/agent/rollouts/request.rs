@@ -13,13 +13,12 @@ use crate::agent::listing::LONG_PATIENCE;
 use crate::apps::Managed;
 use crate::pm2::{App, Code, WorkerState};
 use crate::protocol::RolloutRequest;
-use crate::rollout::{Order, Rollout};
+use crate::rollout::{Order, RECONNECTION, Rollout};
 use crate::text::unique_token;
 use crate::time::{Moment, millis, seconds};
 
 /// For workers that are starting or stopping, and for preloads to connect after a restart of the module.
 const SETTLING_PATIENCE: Duration = seconds(30);
-const RECONNECTION: Duration = seconds(3);
 const REPLACEMENT_TIMEOUT: Duration = seconds(120);
 
 impl Rollouts {
@@ -30,13 +29,26 @@ impl Rollouts {
     ) -> Result<UnboundedReceiver<News>, String> {
         self.instance.first_look().await;
         let id = self.listed(&request.app).await?.app.id;
-        if self.concerns(&id) {
+        let is_replacing = || {
+            let releases = self.releases.get();
+            releases
+                .rollouts
+                .get(&id)
+                .is_some_and(|rollout| rollout.order.only.is_some())
+        };
+        if self.is_awaited(&id) || self.concerns(&id) && !is_replacing() {
             return Err(format!(
                 "another rollout of {id:?} is under way; wait for it to end"
             ));
         }
         let (command, news) = unbounded_channel();
         self.commands.borrow_mut().insert(id.clone(), command);
+        // The new release may be the cure for what fails.
+        while is_replacing() {
+            self.with_rollout(&id, |rollout| rollout.cancel("a rollout began"));
+            self.listed(&id).await?;
+            sleep(millis(200)).await;
+        }
 
         let managed = self.once_settled(&id).await?;
         let present = managed.app.workers[0].code.clone();

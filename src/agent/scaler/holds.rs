@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Scaler;
 use crate::apps::{Apps, Managed};
 use crate::health::Condition;
-use crate::host::{ProcessTable, Sockets};
+use crate::host::{ProcessTable, Sockets, serves_without_tcp};
 use crate::lifecycle::Phase;
 use crate::pm2::{App, WorkerState};
 use crate::scaling::Reason;
@@ -70,13 +70,35 @@ impl Scaler {
         self.lasting_hold(apps, managed).or(passing)
     }
 
+    /// Those that are too costly to look for every second.
+    pub(super) fn hold_before_step(&self, Managed { app, settings }: &Managed) -> Option<Reason> {
+        let heard = app
+            .processes()
+            .filter_map(|process| self.preloads.of(process));
+        let ports: Vec<Vec<u16>> = heard
+            .map(|heard| heard.beat.ports)
+            .filter(|ports| !ports.is_empty())
+            .collect();
+        let has_own_ports = ports.split_first().is_some_and(|(first, others)| {
+            others
+                .iter()
+                .any(|other| other.iter().all(|port| !first.contains(port)))
+        });
+        if app.missing_file(self.daemon_pid).is_some() {
+            Some(Reason::CannotStart)
+        } else {
+            (has_own_ports && !settings.has_autoscale_block).then_some(Reason::OwnPorts)
+        }
+    }
+
     /// A second copy of a fork-mode app could not listen on its port. Where that cannot be told, it counts as listening.
     pub(super) fn check_ports(&self, app: &App) {
         let processes = ProcessTable::snapshot().trees(app.processes());
         if !processes.is_empty() {
             let listens = Sockets::snapshot()
                 .listening_ports(&processes)
-                .is_none_or(|ports| !ports.is_empty());
+                .is_none_or(|ports| !ports.is_empty())
+                || serves_without_tcp(&processes);
             self.with_sizing(app, |sizing| {
                 sizing.listens = Some((listens, Moment::now()))
             });

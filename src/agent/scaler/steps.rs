@@ -29,12 +29,14 @@ impl Scaler {
     /// Begins the step unless something stands in its way. Returns the reason for status.
     pub(super) fn begin_step(
         self: &Rc<Self>,
-        Managed { app, .. }: &Managed,
+        managed @ Managed { app, .. }: &Managed,
         advice: Proposal,
         why: String,
     ) -> Reason {
         let from = app.workers.len();
-        if self.settings.host.scaling == ScalingMode::Observe {
+        if let Some(reason) = self.hold_before_step(managed) {
+            return reason;
+        } else if self.settings.host.scaling == ScalingMode::Observe {
             if self
                 .with_sizing(app, |sizing| sizing.last_observed)
                 .is_none_or(|last| last.elapsed() >= PAUSE_BETWEEN_OBSERVATIONS)

@@ -189,10 +189,15 @@ impl<T: Serialize> Stored<T> {
 
     /// Whether the state, as it is now, has reached the disk within `patience`.
     pub async fn saved_within(&self, patience: Duration) -> bool {
+        self.outcome_within(patience).await == Some(true)
+    }
+
+    /// The same, or `None` while the write is still under way.
+    pub async fn outcome_within(&self, patience: Duration) -> Option<bool> {
         self.save();
         let (revision, mut written) = (self.0.revision.get(), self.0.written.subscribe());
         let outcome = timeout(patience, written.wait_for(|(tried, _)| *tried >= revision)).await;
-        matches!(outcome, Ok(Ok(outcome)) if outcome.1)
+        Some(outcome.ok()?.ok()?.1)
     }
 
     /// The first write is made whatever has changed, to take the room that later ones need.

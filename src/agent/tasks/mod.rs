@@ -1,6 +1,7 @@
 //! Opens each task's slots as they come due, and gives each to a driver of its own.
 
 mod callers;
+mod misses;
 mod outcomes;
 mod slots;
 mod vigils;
@@ -27,7 +28,7 @@ use crate::drain::{Record, TaskAtWork};
 use crate::home::Home;
 use crate::settings::{RunOn, Settings, Task};
 use crate::stores::Claims;
-use crate::tasks::{Ledger, Origin, Slot, TaskId, Vigil};
+use crate::tasks::{Ledger, Origin, Slot, TaskId};
 use crate::text::unique_token;
 use crate::time::{Moment, Time, millis, seconds};
 
@@ -48,8 +49,7 @@ pub struct Inner {
     booting: Semaphore,
     /// By the slot's token.
     callers: RefCell<HashMap<String, callers::Caller>>,
-    /// `None` for a task whose lease has been looked at, and is not watched now.
-    vigils: RefCell<HashMap<TaskId, Option<Vigil>>>,
+    vigils: RefCell<HashMap<TaskId, vigils::Watching>>,
 }
 
 impl Inner {
@@ -85,6 +85,11 @@ impl Scheduler {
     pub async fn run(self: Rc<Self>) {
         let (mut settings_changes, mut absent_since) =
             (self.listing.settings_changes(), HashMap::new());
+        let apps = self.listing.apps();
+        self.ledger
+            .get_mut()
+            .follow_ids(apps.all.iter().map(|managed| &managed.app));
+        drop(apps);
         let stored: Vec<String> = self
             .ledger
             .get()
@@ -103,6 +108,9 @@ impl Scheduler {
         loop {
             let (apps, now) = (self.listing.apps(), Time::now());
             let before = self.ledger.get().agendas.clone();
+            self.ledger
+                .get_mut()
+                .follow_ids(apps.all.iter().map(|managed| &managed.app));
             self.forget_removed_tasks(&apps, &mut absent_since);
             let tasks = apps.all.iter().flat_map(|managed| {
                 managed
@@ -116,6 +124,9 @@ impl Scheduler {
             let next_slot = runnable
                 .filter_map(|(managed, task)| self.attend(managed, task, now))
                 .min();
+            self.ledger
+                .get_mut()
+                .note_ids(apps.all.iter().map(|managed| &managed.app));
             if self.ledger.get().agendas != before {
                 self.ledger.save();
             }
@@ -195,7 +206,9 @@ impl Scheduler {
         let lost = lost
             .take_while(|slot| *slot <= now && !open.contains(slot))
             .take(MOST_LOST_SLOTS_RECORDED);
-        self.give_up(&id, &lost.collect::<Vec<_>>());
+        let fleet_task = (task.keys.run_on == RunOn::Leader)
+            .then(|| TaskId::scheduled(managed.app.name(), &id.name));
+        self.give_up(&id, fleet_task.clone(), &lost.collect::<Vec<_>>());
         for due in new {
             self.open(
                 id.clone(),
@@ -205,8 +218,8 @@ impl Scheduler {
                 unique_token(),
             );
         }
-        if task.keys.run_on == RunOn::Leader {
-            self.look_at_lease_once(TaskId::scheduled(managed.app.name(), &id.name));
+        if let Some(task) = fleet_task {
+            self.look_at_lease_if_due(task);
         }
         next_slot
     }

@@ -4,14 +4,14 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tracing::{debug, info, warn};
+use tracing::{debug, warn};
 
 use super::Scheduler;
 use crate::agent::journal::Counter;
 use crate::agent::webhook::Alert;
 use crate::protocol::{EventKind, Outcome, Run};
-use crate::tasks::{Origin, Slot, TaskId, journal};
-use crate::text::{counted, json_name, unique_token};
+use crate::tasks::{Origin, Rules, Slot, TaskId, journal};
+use crate::text::{json_name, unique_token};
 use crate::time::{Time, seconds};
 
 const RETRY_PAUSE: Duration = seconds(2);
@@ -51,7 +51,7 @@ impl Scheduler {
         });
     }
 
-    pub(super) fn conclude(&self, slot: &Slot) {
+    pub(super) fn conclude(self: &Rc<Self>, slot: &Slot, rules: &Rules) {
         self.tell_caller(slot);
         self.inner.slots_changed.notify_waiters();
         let run = &slot.run;
@@ -75,35 +75,12 @@ impl Scheduler {
             // The host that buries its lease announces a lost run.
             _ if is_a_repeat || run.outcome == Outcome::Lost => {}
             _ if slot.is_crowded_out() => warn!("{}", self.count_and_describe(run)),
+            Outcome::Missed if rules.uses_store => self.report_misses(
+                Some(slot.fleet_task.clone()),
+                vec![run.clone()],
+                Some(slot.token.clone()),
+            ),
             _ => self.announce(run),
-        }
-    }
-
-    /// For slots that are too old to be opened. One alert covers them all.
-    pub(super) fn give_up(&self, task: &TaskId, slots: &[Time]) {
-        for (index, slot) in slots.iter().enumerate() {
-            let cause = self
-                .ledger
-                .get()
-                .run_at(task, *slot)
-                .and_then(|run| run.reason.clone());
-            let cause = cause.unwrap_or_else(|| "it is older than catch_up_seconds allows".into());
-            let run = Run {
-                host: Some(self.journal.host_name()),
-                ..task.run(*slot, Outcome::Missed, Some(cause))
-            };
-            self.ledger.update(|ledger| ledger.write(run.clone()));
-            if index + 1 < slots.len() {
-                self.count_and_describe(&run);
-                continue;
-            } else if index > 0 {
-                info!(
-                    "task {:?} missed {} on this host before {slot}",
-                    task.label(),
-                    counted(index, "slot")
-                );
-            }
-            self.announce(&run);
         }
     }
 
@@ -125,7 +102,7 @@ impl Scheduler {
         }
     }
 
-    fn count_and_describe(&self, run: &Run) -> String {
+    pub(super) fn count_and_describe(&self, run: &Run) -> String {
         let outcome = json_name(run.outcome);
         self.journal.count(
             Counter::TaskRuns,

@@ -175,10 +175,15 @@ impl Driver {
                 if slot.run.started_at.is_some() {
                     scheduler.note_run(slot);
                 }
-                let is_saved = scheduler.ledger.saved_within(SAVE_PATIENCE).await;
-                return Some(Answer::Saved(is_saved));
+                // A write that is late may yet land. So a token counts as stored, and a start as not.
+                let outcome = scheduler.ledger.outcome_within(SAVE_PATIENCE).await;
+                return Some(Answer::Saved(outcome.unwrap_or(slot.process().is_none())));
             }
-            Action::Claim | Action::TakeLease | Action::RewriteLease(_) | Action::BuryLease(_) => {
+            Action::Claim
+            | Action::TakeLease
+            | Action::CheckLease(_)
+            | Action::RewriteLease(_)
+            | Action::BuryLease(_) => {
                 return Some(self.ask_store(action, slot).await);
             }
             Action::KeepVigil => scheduler.keep_vigil(slot),
@@ -210,7 +215,7 @@ impl Driver {
                     .for_each(|orphan| orphan.signal(signal));
             }
             Action::Undecided(cause) => scheduler.note_undecided(slot, &cause),
-            Action::Conclude => scheduler.conclude(slot),
+            Action::Conclude => scheduler.conclude(slot, rules),
             Action::Finish => {}
         }
         None
@@ -255,6 +260,7 @@ impl Driver {
                     Answer::Claimed(Claimed::Lost("a host that had a claim_store".into()))
                 }
                 Action::TakeLease => Answer::Leased(Err(gone)),
+                Action::CheckLease(_) => Answer::LeaseChecked(Err(gone)),
                 _ => Answer::LeaseWritten(Err(gone)),
             };
         };
@@ -273,6 +279,11 @@ impl Driver {
                 let leased = leases.take(&slot.token, slot.run_for_lease(now())).await;
                 report(leased.as_ref().err());
                 return Answer::Leased(leased);
+            }
+            Action::CheckLease(lease) => {
+                let is_buried = leases.is_buried(&lease).await;
+                report(is_buried.as_ref().err());
+                return Answer::LeaseChecked(is_buried);
             }
             Action::RewriteLease(lease) => leases.rewrite(&lease).await,
             Action::BuryLease(lease) => self.scheduler.bury(&leases, &lease, &slot.token).await,

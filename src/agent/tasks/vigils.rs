@@ -1,6 +1,7 @@
 //! Watches the leases that other hosts hold, so that a run whose host dies is noticed.
 
 use std::rc::Rc;
+use std::time::Duration;
 
 use tokio::task::spawn_local;
 use tokio::time::sleep;
@@ -9,12 +10,31 @@ use super::Scheduler;
 use crate::protocol::{Outcome, Run};
 use crate::tasks::{Lease, Leases, Slot, StoreError, TaskId, Verdict, Vigil};
 use crate::text::unique_token;
-use crate::time::{Moment, Time};
+use crate::time::{Moment, Time, seconds};
+
+/// How often a lease that nobody watches is looked at. Requests to a bucket cost money.
+const DATABASE_ROUND: Duration = seconds(20);
+const BUCKET_ROUND: Duration = seconds(120);
+
+pub(super) enum Watching {
+    Now(Box<Vigil>),
+    Ended(Moment),
+}
 
 impl Scheduler {
-    /// A lease may have died while this module was down.
-    pub(super) fn look_at_lease_once(self: &Rc<Self>, task: TaskId) {
-        if !self.inner.vigils.borrow().contains_key(&task) {
+    /// A lease may have died while this module was down, or belong to a manual run, of which no claim tells.
+    pub(super) fn look_at_lease_if_due(self: &Rc<Self>, task: TaskId) {
+        let period = match self.settings.host.claim_store.as_ref() {
+            None => return,
+            Some(store) if store.bucket().is_some() => BUCKET_ROUND,
+            Some(_) => DATABASE_ROUND,
+        };
+        let is_due = match self.inner.vigils.borrow().get(&task) {
+            None => true,
+            Some(Watching::Now(_)) => false,
+            Some(Watching::Ended(at)) => at.elapsed() >= period && !self.members.is_of_last_rank(),
+        };
+        if is_due {
             self.watch(task, Vigil::default());
         }
     }
@@ -27,26 +47,21 @@ impl Scheduler {
         {
             return;
         }
-        let under_way = self
-            .inner
-            .vigils
-            .borrow()
-            .get(&slot.fleet_task)
-            .cloned()
-            .flatten();
-        let vigil = under_way.unwrap_or_default().extended(Moment::now());
+        let vigil = match self.inner.vigils.borrow().get(&slot.fleet_task) {
+            Some(Watching::Now(under_way)) => Vigil::clone(under_way),
+            _ => Vigil::default(),
+        };
+        let vigil = vigil.extended(Moment::now());
         self.watch(slot.fleet_task.clone(), vigil);
     }
 
     fn watch(self: &Rc<Self>, task: TaskId, vigil: Vigil) {
-        if self
+        let before = self
             .inner
             .vigils
             .borrow_mut()
-            .insert(task.clone(), Some(vigil))
-            .flatten()
-            .is_none()
-        {
+            .insert(task.clone(), Watching::Now(vigil.into()));
+        if !matches!(before, Some(Watching::Now(_))) {
             spawn_local(self.clone().watch_until_over(task));
         }
     }
@@ -70,12 +85,10 @@ impl Scheduler {
                 .current()
                 .await
                 .map(|lease| lease.filter(is_anothers));
-            let verdict = self
-                .inner
-                .vigils
-                .borrow_mut()
-                .get_mut(&task)
-                .and_then(|vigil| Some(vigil.as_mut()?.saw(look, Moment::now())));
+            let verdict = match self.inner.vigils.borrow_mut().get_mut(&task) {
+                Some(Watching::Now(vigil)) => Some(vigil.saw(look, Moment::now())),
+                _ => None,
+            };
             match verdict {
                 Some(Verdict::Bury(dead)) if burial.is_none() => burial = Some(*dead),
                 Some(Verdict::Over) if burial.is_none() => break,
@@ -85,7 +98,7 @@ impl Scheduler {
         let mut vigils = self.inner.vigils.borrow_mut();
         // Callers choose their own names, so only a scheduled task is remembered as looked at.
         if task.app.is_some() {
-            vigils.insert(task, None)
+            vigils.insert(task, Watching::Ended(Moment::now()))
         } else {
             vigils.remove(&task)
         };

@@ -161,6 +161,7 @@ impl Host {
                 Answer::Leased(at_once(leases().take(&slot.token, slot.run_for_lease(now))))
             }
             Action::RewriteLease(lease) => Answer::LeaseWritten(at_once(leases().rewrite(&lease))),
+            Action::CheckLease(lease) => Answer::LeaseChecked(at_once(leases().is_buried(&lease))),
             Action::Prepare => {
                 let process = ProcessId::new(shared.random.u32(..), 0);
                 Answer::Prepared(Ok(Handle {

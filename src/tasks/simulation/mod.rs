@@ -76,6 +76,12 @@ impl Shared {
     }
 
     fn start(&mut self, process: Process, now: Moment) {
+        assert!(
+            self.announced_lost
+                .iter()
+                .all(|(slot, _)| *slot != process.slot),
+            "starts an attempt of a run that was announced as lost"
+        );
         for other in self
             .processes
             .iter()

@@ -24,6 +24,7 @@ impl Slot {
         self.stage = Stage::Starting;
         Action::Consult
     }
+
     pub(super) fn observed(
         &mut self,
         observed: Observed,
@@ -92,7 +93,7 @@ impl Slot {
         self.stage = Stage::Pausing {
             until: now.moment + (rules.retry_pause * doublings).min(LONGEST_BACKOFF),
         };
-        self.passing.terminated_at = None;
+        (self.passing.terminated_at, self.passing.is_lease_sure) = (None, false);
         Some(Action::Save)
     }
 }

@@ -41,6 +41,8 @@ pub enum Action {
     TakeLease,
     /// Renews it, or with no run in it, gives it up.
     RewriteLease(Lease),
+    /// Ask whether the fleet has given ours up for dead.
+    CheckLease(Lease),
     /// Our own, whose run died with the host. Announce the run as lost unless another host has.
     BuryLease(Lease),
     /// Another host may hold the lease: see to it that somebody notices if that host dies.
@@ -80,6 +82,8 @@ pub enum Answer {
     Saved(bool),
     Claimed(Claimed),
     Leased(Result<Leased, StoreError>),
+    /// True if it was buried.
+    LeaseChecked(Result<bool, StoreError>),
     /// To a rewrite or a burial.
     LeaseWritten(Result<(), StoreError>),
     Prepared(Result<Handle, String>),

@@ -89,6 +89,8 @@ struct Passing {
     last_failure: Option<String>,
     won_at: Option<Moment>,
     renew_at: Moment,
+    /// Since the last attempt and the last restart, the lease was seen to be still ours.
+    is_lease_sure: bool,
     /// The token could not be stored, so it must not be later: a restart would take its claim for one that has not run.
     is_unstored: bool,
     terminated_at: Option<Moment>,
@@ -246,6 +248,7 @@ impl Slot {
             Answer::Saved(is_saved) => self.saved(is_saved, rules, now),
             Answer::Claimed(claimed) => self.claimed(claimed, now),
             Answer::Leased(leased) => self.leased(leased, now),
+            Answer::LeaseChecked(is_buried) => self.lease_checked(is_buried, now),
             Answer::LeaseWritten(result) if matches!(self.stage, Stage::Closing { .. }) => {
                 let failure = result.err().filter(|error| !error.is_denied);
                 self.passing.is_release_done = failure.is_none();

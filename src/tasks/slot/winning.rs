@@ -102,12 +102,14 @@ impl Slot {
         {
             return self.miss(now);
         }
-        match self.stage {
-            Stage::Claiming { .. } => Action::Claim,
-            Stage::Leasing => Action::TakeLease,
+        match (&self.stage, &self.lease) {
+            (Stage::Claiming { .. }, _) => Action::Claim,
+            (Stage::Leasing, _) => Action::TakeLease,
+            (_, Some(lease)) if !self.passing.is_lease_sure => Action::CheckLease(lease.clone()),
             _ => Action::Prepare,
         }
     }
+
     pub(super) fn saved(&mut self, is_saved: bool, rules: &Rules, now: Now) -> Option<Action> {
         if !matches!(self.stage, Stage::Running { .. }) {
             self.passing.is_unstored = !is_saved;
@@ -123,6 +125,7 @@ impl Slot {
         self.fail_for_now("its start could not be written to tasks.json".into(), now);
         Some(Action::Abandon)
     }
+
     pub(super) fn claimed(&mut self, claimed: Claimed, now: Now) -> Option<Action> {
         Some(match claimed {
             _ if self.is_claiming_to_skip() => self.crowd_out(STILL_RUNNING.into(), now),
@@ -150,6 +153,34 @@ impl Slot {
             }
         })
     }
+
+    /// A run that the fleet has announced as lost may have been repeated by hand, so no further attempt starts.
+    pub(super) fn lease_checked(
+        &mut self,
+        is_buried: Result<bool, StoreError>,
+        now: Now,
+    ) -> Option<Action> {
+        match is_buried {
+            Ok(true) => {
+                self.lease = None;
+                let given_up = "the fleet had given its run up as lost";
+                Some(match self.run.reason.take() {
+                    Some(failure) => self.conclude(
+                        Outcome::Failed,
+                        format!("{failure}; not retried, since {given_up}"),
+                        now,
+                    ),
+                    None => self.conclude(Outcome::Missed, given_up.into(), now),
+                })
+            }
+            Err(error) if !error.is_denied => Some(self.wait(RENEWAL_PERIOD, now)),
+            _ => {
+                self.passing.is_lease_sure = true;
+                None
+            }
+        }
+    }
+
     pub(super) fn leased(
         &mut self,
         leased: Result<Leased, StoreError>,
@@ -158,6 +189,7 @@ impl Slot {
         match leased {
             Ok(Leased::Held(lease)) => {
                 (self.lease, self.passing.renew_at) = (Some(lease), now.moment + RENEWAL_PERIOD);
+                self.passing.is_lease_sure = true;
             }
             Ok(Leased::Busy(Lease { run, .. })) => {
                 let (since, host) = run
