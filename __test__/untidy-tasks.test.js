@@ -65,7 +65,7 @@ describe('a task', { concurrency: 3 }, () => {
 
     const target = slotsRun(host, 'tick').length + 2
     await host.waitFor('more runs', () => slotsRun(host, 'tick').length >= target, { timeoutMs: 20_000 })
-    assert.match((await host.cli(['drill'])).stderr, /old-node.*pm2 update/)
+    assert.match((await host.cli(['drill', '--yes'])).stderr, /old-node.*pm2 update/)
     await succeed(host, 'drain')
     assert.equal(fs.readFileSync(path.join(host.dir, 'note'), 'utf8'), 'drained\n')
     assert.deepEqual((await host.json('tasks')).runs.filter(({ outcome }) => outcome === 'failed'), [])
