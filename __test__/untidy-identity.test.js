@@ -21,7 +21,8 @@ const {
   startByPath,
   succeed,
 } = require('./support/site.js')
-const { journalTask, slotsRun, startMember } = require('./support/tasks.js')
+const { cronAt } = require('./support/stores.js')
+const { journalTask, sleepUntil, slotAt, slotsRun, startMember } = require('./support/tasks.js')
 
 const sorted = (apps, key) => apps.map((app) => app[key]).sort()
 const waitForLive = (host, app, count) =>
@@ -142,6 +143,21 @@ describe('apps that share a name', { concurrency: 3 }, () => {
     await waitForRunsAs('api')
     const slots = slotsRun(host, 'tick')
     assert.deepEqual(slots, [...new Set(slots)])
+  })
+
+  test('catch up on a slot that fell due while a deploy ran the old and the new side by side', async (t) => {
+    const host = await startMember(t, undefined)
+    const slot = slotAt(Date.now() + 20_000)
+    const blocks = { pm2_lifecycle: { tasks: [{ ...journalTask('digest', 1), cron: cronAt(slot) }] } }
+    await startApi(host, 'blue', { blocks })
+    await host.waitForStatus('the task', ({ tasks }) => tasks.length === 1)
+    await startApi(host, 'green', { blocks })
+    await waitForProblem(host, /digest/)
+    await sleepUntil(slot, 1000)
+
+    await host.pm2(['delete', 'blue'])
+
+    await host.waitFor('the run', () => slotsRun(host, 'digest').includes(slot), { timeoutMs: 20_000 })
   })
 
   test('the module installs beside an app called index, and leaves it alone', async (t) => {

@@ -60,7 +60,7 @@ describe('workers', { concurrency: 3 }, () => {
     const { workers, reason } = await host.waitForCode('web', 'cannot_start')
     assert.equal(workers, 2)
     assert.match(reason, /pm2 update/)
-    const { code, stderr } = await host.cli(['drill', '--yes'])
+    const { code, stderr } = await host.cli(['drill', '--yes', '--force'])
     assert.equal(code, 2, stderr)
     assert.match(stderr, /server\.js/)
     assert.equal(livePids(host).length, 2)

@@ -58,9 +58,10 @@ describe('rebalance advice whose time moves', CONCURRENTLY, () => {
 
 describe('the time that a drain takes', { concurrency: 4 }, () => {
   /** How long the app serves after it has been deregistered for a spot notice. */
-  async function settleMs(t, protocol) {
+  async function settleMs(t, protocol, prepare = () => {}) {
     const aws = { targetGroups: ['web'], protocol }
     const { cloud, instance, host } = await startAwsHost(t, { aws, apps: [quickApp()] })
+    await prepare(cloud, host)
     const deadline = Date.parse(instance.postSpotNotice({ inSeconds: 40 }))
     const [exit] = await host.waitForEvents('exit')
     assert.ok(exit.at < deadline, 'the app is gone before the instance is')
@@ -70,6 +71,26 @@ describe('the time that a drain takes', { concurrency: 4 }, () => {
   test('behind a Network Load Balancer, the apps serve for as long as the notice allows', async (t) => {
     const servedMs = await settleMs(t, 'TCP')
     assert.ok(servedMs > 23_000, `served for ${servedMs} ms`)
+  })
+
+  test('also when its attributes cannot be read again at the notice', async (t) => {
+    const servedMs = await settleMs(t, 'TCP', async (cloud, host) => {
+      await host.waitFor('the first reading', () => cloud.callsTo('DescribeTargetGroupAttributes').length > 0)
+      cloud.faults.add('DescribeTargetGroupAttributes', 'denied')
+    })
+    assert.ok(servedMs > 23_000, `served for ${servedMs} ms`)
+  })
+
+  test('just after standby began, they serve while the group deregisters the instance', async (t) => {
+    const { cloud, instance, host } = await startAwsHost(t, { aws: { targetGroups: ['web'] }, apps: [quickApp()] })
+    cloud.standby(instance)
+    await host.waitForPhase('standby')
+    const askedAt = Date.now()
+
+    host.spawnCli(['drain'])
+
+    const [signal] = await host.waitForEvents('signal')
+    assert.ok(signal.at - askedAt > 14_000, `served for ${signal.at - askedAt} ms`)
   })
 
   test('behind an Application Load Balancer, they serve for 15 s', async (t) => {

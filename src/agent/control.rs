@@ -280,20 +280,20 @@ impl Control {
                 instance.phase_reason().unwrap_or_default()
             ));
         }
-        if !force && (instance.facts().may_be_balanced() || instance.is_ready_polled()) {
-            return Err("this host is behind a load balancer, and a drill does not deregister it, so requests would fail; \
-                add --force to drill all the same".into());
-        }
         let apps = self.reporter.listing.apps();
-        let tiers = apps.tiers(|app| !force && app.active().next().is_some());
+        let tiers = apps.tiers(|app| app.active().next().is_some());
         for Managed { app, .. } in tiers.into_iter().flatten() {
-            if let Some(file) = app.missing_file(self.daemon_pid) {
+            if let Some(file) = app.missing_file() {
                 return Err(format!(
-                    "{:?} could not start again after a drill, since {} is gone; start it afresh, run pm2 update if that is Node, or add --force",
+                    "{:?} could not start again after a drill, since {} is gone; start it afresh, or if that is Node, run pm2 update",
                     app.id,
                     file.display()
                 ));
             }
+        }
+        if !force && (instance.facts().may_be_balanced() || instance.is_ready_polled()) {
+            return Err("this host is behind a load balancer, and a drill does not deregister it, so requests would fail; \
+                add --force to drill all the same".into());
         }
         instance.tell_machine(|machine, _| machine.ask_to_drain(Cause::Drill));
         Ok(())

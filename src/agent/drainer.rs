@@ -322,8 +322,7 @@ impl Drainer {
                     (&self.instance.cloud.group, self.instance.group())
                     && let Ok(balancing) = cloud.balancing(&group).await
                 {
-                    self.instance
-                        .note(|facts| facts.balancing = Some(balancing));
+                    self.instance.note(|facts| facts.learn_balancing(balancing));
                 }
                 self.answer(Answer::BalancingRead);
             }

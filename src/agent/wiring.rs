@@ -176,7 +176,6 @@ pub async fn start_loops(
         home: home.clone(),
         settings: settings.clone(),
         cpus,
-        daemon_pid,
         policies: storage.open("scaling", nothing),
         drain: record.view(),
         ledger: ledger.view(),

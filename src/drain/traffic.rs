@@ -14,6 +14,8 @@ const BALANCING_PATIENCE: Duration = seconds(1);
 const DEREGISTRATION_PATIENCE: Duration = seconds(5);
 /// However short the time, a deregistration is worth one prompt answer.
 const LEAST_PATIENCE: Duration = seconds(1);
+/// Entering standby begins a deregistration, which no balancer takes longer than this to act on.
+const STANDBY_SETTLING: Duration = seconds(180);
 const RETRY_PAUSE: Duration = seconds(5);
 
 /// One try at leaving the balancers.
@@ -89,7 +91,9 @@ impl Tick<'_> {
         let may_have_just_begun = matches!(
             facts.last_stage(),
             None | Some(Stage::InService | Stage::Leaving | Stage::Warming)
-        );
+        ) || facts.stage.is_some_and(|stage| {
+            stage.value == Stage::Standby && self.now.since(stage.since) < STANDBY_SETTLING
+        });
         match (has_none, may_have_just_begun) {
             (true, _) if self.seen.is_ready_polled => TurnedAway::ReadyFails,
             (false, true) => TurnedAway::Deregistered,

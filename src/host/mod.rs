@@ -14,7 +14,7 @@ pub use connections::{Sockets, serves_without_tcp};
 pub use firmware::firmware_cloud;
 #[cfg(test)]
 pub use process_reader::Process;
-pub use process_reader::{command_line, one as process, program, variable};
+pub use process_reader::{command_line, one as process, variable};
 pub use processes::{ProcessId, ProcessTable};
 pub use resources::{cpus, memory};
 pub use usage::{Sampler, Usage};

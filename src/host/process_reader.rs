@@ -15,12 +15,6 @@ pub struct Process {
 
 pub use system::{all, command_line, one, variable};
 
-/// The path that the process was started from, even if that file is gone. Only Linux tells.
-pub fn program(pid: u32) -> Option<std::path::PathBuf> {
-    let link = std::fs::read_link(format!("/proc/{pid}/exe")).ok()?;
-    Some(link.to_str()?.trim_end_matches(" (deleted)").into())
-}
-
 #[cfg(target_os = "linux")]
 mod system {
     use procfs::FromRead;

@@ -137,6 +137,19 @@ pub struct Facts {
 }
 
 impl Facts {
+    /// A reading that lacks a target group's attributes does not undo what was known of them.
+    pub fn learn_balancing(&mut self, mut read: Balancing) {
+        if let Some(known) = self
+            .balancing
+            .as_ref()
+            .filter(|_| read.delay_fault.is_some())
+        {
+            read.has_network_balancer |= known.has_network_balancer;
+            read.delay = read.delay.max(known.delay);
+        }
+        self.balancing = Some(read);
+    }
+
     pub fn target(&self) -> Option<Target> {
         self.target.map(|reading| reading.value)
     }

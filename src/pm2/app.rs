@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use super::AppKey;
 use super::template::Template;
-use crate::host::{ProcessId, program};
+use crate::host::ProcessId;
 use crate::time::Moment;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -78,6 +78,8 @@ pub struct App {
     pub is_module: bool,
     pub is_cluster: bool,
     pub is_node: bool,
+    /// The path from which the daemon starts a cluster app's workers.
+    pub daemons_node: Option<PathBuf>,
     pub has_own_user: bool,
     /// The package manager that PM2 runs in place of the app itself.
     pub wrapper: Option<&'static str>,
@@ -113,14 +115,13 @@ impl App {
             || in_namespace.and_then(|rest| rest.strip_prefix('/')) == Some(name)
     }
 
-    /// What a worker would need in order to start again, and is gone. A cluster worker runs the daemon's own Node.
-    pub fn missing_file(&self, daemon_pid: u32) -> Option<PathBuf> {
+    /// What a worker would need in order to start again, and is gone.
+    pub fn missing_file(&self) -> Option<PathBuf> {
         let scripts = self
             .workers
             .iter()
             .map(|worker| worker.code.script.clone().into());
-        let node = self.is_cluster.then(|| program(daemon_pid)).flatten();
-        let mut needed = scripts.chain(node);
+        let mut needed = scripts.chain(self.daemons_node.clone());
         needed.find(|file: &PathBuf| file.try_exists().is_ok_and(|exists| !exists))
     }
 

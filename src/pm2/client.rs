@@ -1,7 +1,8 @@
 //! One connection to the daemon. Calls are pipelined, and each has a deadline because PM2 sets none.
 
-use std::cell::{Cell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -32,8 +33,9 @@ pub struct Pm2Error {
 }
 
 /// What the daemon's own environment sets for apps that do not.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Defaults {
+    pub node: Option<PathBuf>,
     pub kill_timeout: Duration,
     pub listen_timeout: Duration,
     pub stop_signal: Signal,
@@ -42,6 +44,7 @@ pub struct Defaults {
 impl Default for Defaults {
     fn default() -> Self {
         Defaults {
+            node: None,
             kill_timeout: millis(1600),
             listen_timeout: millis(3000),
             stop_signal: Signal::SIGINT,
@@ -56,6 +59,7 @@ impl Defaults {
         let time = |name| variable(name)?.parse().ok().map(millis);
         let usual = Defaults::default();
         Ok(Defaults {
+            node: report["argv"][0].as_str().map(PathBuf::from),
             kill_timeout: time("PM2_KILL_TIMEOUT").unwrap_or(usual.kill_timeout),
             listen_timeout: time("PM2_GRACEFUL_LISTEN_TIMEOUT").unwrap_or(usual.listen_timeout),
             stop_signal: variable("PM2_KILL_SIGNAL")
@@ -71,7 +75,7 @@ pub struct Pm2 {
     outgoing: mpsc::UnboundedSender<Vec<u8>>,
     waiting: Waiting,
     calls: Cell<u64>,
-    defaults: Cell<Option<Defaults>>,
+    defaults: OnceCell<Defaults>,
     pub daemon_pid: u32,
 }
 
@@ -125,7 +129,7 @@ impl Pm2 {
             outgoing,
             waiting,
             calls: Cell::new(0),
-            defaults: Cell::new(None),
+            defaults: OnceCell::new(),
             daemon_pid,
         })
     }
@@ -137,7 +141,7 @@ impl Pm2 {
 
     /// PM2's usual ones until the first list.
     pub fn defaults(&self) -> Defaults {
-        self.defaults.get().unwrap_or_default()
+        self.defaults.get().cloned().unwrap_or_default()
     }
 
     /// Apps and modules, each with its workers.
@@ -151,7 +155,7 @@ impl Pm2 {
                 LIST_TIMEOUT,
                 Defaults::read,
             );
-            self.defaults.set(Some(report.await?));
+            self.defaults.set(report.await?).ok();
         }
         let identify = |pid| {
             let process = host::process(pid).filter(|found| found.parent == self.daemon_pid)?;
@@ -173,7 +177,7 @@ impl Pm2 {
         // As `pm2 start` does: the daemon makes no folders.
         for folder in FILE_KEYS
             .iter()
-            .filter_map(|key| std::path::Path::new(entry[key].as_str()?).parent())
+            .filter_map(|key| Path::new(entry[key].as_str()?).parent())
         {
             std::fs::create_dir_all(folder).ok();
         }

@@ -149,10 +149,12 @@ impl Entry<'_> {
         let environment = fields.environment();
         let timeout = |key| fields.number(key).filter(|time| *time > 0).map(millis);
         let kill_timeout = timeout("kill_timeout").unwrap_or(defaults.kill_timeout);
+        let is_cluster = fields.text("exec_mode") == "cluster_mode";
         App {
             key,
+            daemons_node: defaults.node.clone().filter(|_| is_cluster),
             is_module: fields.get("pmx_module") == Some(true),
-            is_cluster: fields.text("exec_mode") == "cluster_mode",
+            is_cluster,
             is_node: fields.text("exec_interpreter").contains("node"),
             has_own_user: fields
                 .label("uid")

@@ -267,6 +267,23 @@ impl Ledger {
         write_into(&mut self.runs, run);
     }
 
+    /// A start is recorded before the command runs. Removes that record of a slot that never got further.
+    pub fn withdraw_start(&mut self, slot: &Slot) -> bool {
+        let is_phantom = |run: &Run| {
+            slot.task.owns(run)
+                && (run.slot, run.outcome, run.manual) == (slot.run.slot, Outcome::Running, false)
+        };
+        let is_true = self
+            .slots_of(&slot.task)
+            .any(|other| other.is_under_way() && other.run.slot == slot.run.slot);
+        if slot.run.started_at.is_some() || is_true || !self.runs.iter().any(is_phantom) {
+            return false;
+        }
+        self.runs.retain(|run| !is_phantom(run));
+        self.fleet_runs.retain(|run| !is_phantom(run));
+        true
+    }
+
     pub fn write_for_fleet(&mut self, run: Run) {
         write_into(&mut self.fleet_runs, run);
     }
@@ -316,5 +333,27 @@ fn the_record_is_bounded_and_keeps_what_still_runs() {
     assert_eq!(
         (ledger.runs[0].outcome, ledger.runs[1].slot),
         (Outcome::Running, Time(151))
+    );
+}
+
+#[test]
+fn a_start_that_was_taken_back_does_not_hide_the_miss() {
+    let (mut ledger, task) = (Ledger::default(), TaskId::scheduled("web", "tick"));
+    let slot = Slot::new(
+        task.clone(),
+        Time(0),
+        Origin::Scheduled,
+        "a".into(),
+        "host".into(),
+    );
+    ledger.write(Run {
+        started_at: Some(Time(0)),
+        ..slot.run.clone()
+    });
+    assert!(ledger.withdraw_start(&slot));
+    ledger.write(task.run(Time(0), Outcome::Missed, None));
+    assert_eq!(
+        ledger.run_at(&task, Time(0)).unwrap().outcome,
+        Outcome::Missed
     );
 }

@@ -117,7 +117,9 @@ async fn read_details(
         .flatten();
     instance.note(|facts| {
         facts.hooks = hooks.or(facts.hooks.take());
-        facts.balancing = balancing.or(facts.balancing.take());
+        if let Some(read) = balancing {
+            facts.learn_balancing(read);
+        }
     });
 
     let (facts, rules) = (instance.facts(), instance.rules());

@@ -84,7 +84,7 @@ impl Scaler {
                 .iter()
                 .any(|other| other.iter().all(|port| !first.contains(port)))
         });
-        if app.missing_file(self.daemon_pid).is_some() {
+        if app.missing_file().is_some() {
             Some(Reason::CannotStart)
         } else {
             (has_own_ports && !settings.has_autoscale_block).then_some(Reason::OwnPorts)

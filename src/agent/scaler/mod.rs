@@ -73,7 +73,6 @@ pub struct Scaler {
     pub home: Home,
     pub settings: Rc<Settings>,
     pub cpus: usize,
-    pub daemon_pid: u32,
     pub policies: Stored<Policies>,
     pub drain: View<Record>,
     pub ledger: View<Ledger>,

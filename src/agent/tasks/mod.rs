@@ -85,11 +85,7 @@ impl Scheduler {
     pub async fn run(self: Rc<Self>) {
         let (mut settings_changes, mut absent_since) =
             (self.listing.settings_changes(), HashMap::new());
-        let apps = self.listing.apps();
-        self.ledger
-            .get_mut()
-            .follow_ids(apps.all.iter().map(|managed| &managed.app));
-        drop(apps);
+        self.follow_ids(&self.listing.apps());
         let stored: Vec<String> = self
             .ledger
             .get()
@@ -108,9 +104,7 @@ impl Scheduler {
         loop {
             let (apps, now) = (self.listing.apps(), Time::now());
             let before = self.ledger.get().agendas.clone();
-            self.ledger
-                .get_mut()
-                .follow_ids(apps.all.iter().map(|managed| &managed.app));
+            self.follow_ids(&apps);
             self.forget_removed_tasks(&apps, &mut absent_since);
             let tasks = apps.all.iter().flat_map(|managed| {
                 managed
@@ -151,6 +145,20 @@ impl Scheduler {
             agenda.cursor = agenda.cursor.max(Time::now());
             agenda.open.clear();
         }
+    }
+
+    /// While a deploy runs an app's namesake beside it, its agenda waits under the plain name for whichever stays.
+    fn follow_ids(&self, apps: &Apps) {
+        let runs_a_task = |Managed { app, settings }: &&Managed| {
+            settings
+                .tasks
+                .iter()
+                .any(|task| apps.task_clash(app, task).is_none())
+        };
+        let running = apps.all.iter().filter(runs_a_task);
+        self.ledger
+            .get_mut()
+            .follow_ids(running.map(|managed| &managed.app));
     }
 
     fn forget_removed_tasks(&self, apps: &Apps, absent_since: &mut HashMap<String, Moment>) {

@@ -64,6 +64,9 @@ impl Scheduler {
         if is_a_refusal {
             return;
         }
+        if self.ledger.get_mut().withdraw_start(slot) {
+            self.show_fleet(run.clone());
+        }
         let is_a_repeat = run.started_at.is_none()
             && self
                 .ledger

@@ -26,6 +26,8 @@ const LIST_AGE: Duration = millis(500);
 /// After this long a task runs by the list in hand, rather than not at all.
 const LIST_PATIENCE: Duration = seconds(6);
 const SAVE_PATIENCE: Duration = seconds(5);
+/// A claimed slot cannot start without its write. Well under the minute after which its lease would count as dead.
+const CLAIMED_SAVE_PATIENCE: Duration = seconds(30);
 const POLL: Duration = millis(250);
 /// An external run has no timeout, so it holds a drain as long as a task's default one would.
 const LONGEST_HOLD: Duration = seconds(3600);
@@ -175,8 +177,13 @@ impl Driver {
                 if slot.run.started_at.is_some() {
                     scheduler.note_run(slot);
                 }
+                let patience = if rules.uses_store {
+                    CLAIMED_SAVE_PATIENCE
+                } else {
+                    SAVE_PATIENCE
+                };
                 // A write that is late may yet land. So a token counts as stored, and a start as not.
-                let outcome = scheduler.ledger.outcome_within(SAVE_PATIENCE).await;
+                let outcome = scheduler.ledger.outcome_within(patience).await;
                 return Some(Answer::Saved(outcome.unwrap_or(slot.process().is_none())));
             }
             Action::Claim
