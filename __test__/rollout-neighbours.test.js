@@ -10,7 +10,7 @@ const { describe, test } = require('node:test')
 const { freePort } = require('./rig')
 const { startWatchedHost } = require('./support/health.js')
 const { QUICKLY, REFUSED, ROLLED_OUT, rollOut, startTraffic, valuesOf, waitUntilWhole } = require('./support/rollout.js')
-const { PRELOAD, deploy, order, site } = require('./support/site.js')
+const { PRELOAD, deploy, findings, order, site } = require('./support/site.js')
 
 describe('a rollout', { concurrency: 2 }, () => {
   test('takes relative log files along, so that the app starts once the old folder is pruned', async (t) => {
@@ -59,6 +59,23 @@ describe('a rollout', { concurrency: 2 }, () => {
     const { reason } = await rollOut(host, REFUSED, '--timeout-seconds', '30')
 
     assert.match(reason, /takes traffic.*preload/)
+  })
+
+  test('refuses a release that listens on another port, and then a drill that would start it', async (t) => {
+    const host = await startWatchedHost(t)
+    const [{ port, pids }] = await host.startSites({ ready: true })
+    const traffic = startTraffic(t, port)
+    deploy(host, 'web', { version: 2, port: await freePort() })
+
+    const { reason } = await rollOut(host, REFUSED, '--timeout-seconds', '5', ...QUICKLY)
+
+    assert.match(reason, new RegExp(`did not listen on port ${port}`))
+    assert.match(String(await findings(host, 'bad_release')), /web/)
+    const { code, stderr } = await host.cli(['drill', '--yes', '--force'])
+    assert.equal(code, 2, stderr)
+    assert.match(stderr, /refused/)
+    assert.deepEqual(valuesOf(await waitUntilWhole(host, port), 'pid'), pids)
+    await traffic.assertNoneFailed()
   })
 
   test('goes ahead of a health replacement that cannot pass', async (t) => {

@@ -32,6 +32,18 @@ async function startRelayed(t, kind, options) {
 }
 
 describe('a store that falters', { concurrency: 2 }, () => {
+  test('makes run-task give up, and not wait behind the slots that cannot be claimed', async (t) => {
+    const store = await DATABASES.Redis(t)
+    const host = await startTaskHost(t, store, [journalTask('tick', 2)])
+    await store.stop()
+    await waitForProblem(host, /store|claim/)
+
+    const { code, stderr } = await host.cli(['run-task', 'web/tick'], { timeoutMs: 30_000 })
+
+    assert.equal(code, 2, stderr)
+    assert.match(stderr, /store/)
+  })
+
   // Under this isolation level the loser of a race gets an error, where it would otherwise get no row.
   const OPTIONS = { Postgres: { config: { default_transaction_isolation: 'serializable' } } }
 

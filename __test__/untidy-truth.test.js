@@ -67,6 +67,16 @@ describe('by hand', { concurrency: 3 }, () => {
 })
 
 describe('what is said', { concurrency: 3 }, () => {
+  test('about a block whose name is misspelt', async (t) => {
+    const env = { pm2_lifecyle: { tasks: [] }, pm2_autoscaling: { min_workers: 2 } }
+    const host = await startHost(t, { apps: [fixtureApp({}, { env })] })
+
+    const said = await findings(host, 'unknown_setting')
+
+    assert.equal(said.length, 2, String(said))
+    assert.match(String(said), /pm2_autoscaling.*\n.*pm2_autoscale.*pm2_lifecyle.*\n.*pm2_lifecycle/)
+  })
+
   test('about a mixed host', async (t) => {
     const host = await startHost(t, { settings: { max_workers: 4, warmup_seconds: 1 }, hostRoot: BOOT_UNIT })
     await host.startApps([

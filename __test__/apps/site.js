@@ -9,7 +9,7 @@ const { behaviour, identity, record } = require('./fixture.js')
 
 const release = JSON.parse(fs.readFileSync(path.join(__dirname, 'release.json'), 'utf8'))
 const { version, fault, bootMs = 0, blockMs = 0, stopMs, blocksOnStop } = release
-const port = behaviour.port ?? process.env.PORT
+const port = release.port ?? behaviour.port ?? process.env.PORT
 const SATURATED_TURN_MS = 400
 let isLive = true
 let isSaturated = false

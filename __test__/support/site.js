@@ -16,6 +16,7 @@ const PRELOAD = ['-r', require.resolve('../../graceful.js')]
  * - `version`, which every answer carries;
  * - `bootMs` before it listens, and `blockMs` in which its start holds the event loop;
  * - `stopMs` that its own signal handler takes, holding the event loop if it `blocksOnStop`;
+ * - a `port` in place of the app's;
  * - `needsDisk`, to write a file into PM2's home as it starts;
  * - a `fault`: `crashes`, `answers_500`, `never_listens` or `hangs`; or one that spares `/health`:
  *   `crashes_with_traffic`, `fails_with_traffic` or `hangs_with_traffic`.

@@ -254,6 +254,7 @@ impl Control {
                 is_preloaded: heard().next().is_some(),
                 starts_children: heard().any(|heard| heard.beat.spawns),
                 utilizations: heard().map(|heard| heard.beat.utilization).collect(),
+                has_bad_release: self.rollouts.has_bad_release(&managed.app.id),
                 code: status.map(|status| status.code),
             };
             (managed.app.id.clone(), running)
@@ -283,7 +284,12 @@ impl Control {
         let apps = self.reporter.listing.apps();
         let tiers = apps.tiers(|app| app.active().next().is_some());
         for Managed { app, .. } in tiers.into_iter().flatten() {
-            if let Some(file) = app.missing_file() {
+            if self.rollouts.has_bad_release(&app.id) {
+                return Err(format!(
+                    "{:?} would start again from code that a rollout refused; roll out a good release first",
+                    app.id
+                ));
+            } else if let Some(file) = app.missing_file() {
                 return Err(format!(
                     "{:?} could not start again after a drill, since {} is gone; start it afresh, or if that is Node, run pm2 update",
                     app.id,

@@ -21,6 +21,8 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
     for managed in &subject.apps.all {
         check_scaling(subject, managed, cpus, findings);
         check_stopping(managed, findings);
+        check_block_names(&managed.app, findings);
+        check_release(subject, &managed.app, findings);
         if let Some((warning, fix)) = subject.apps.shrink_warning(managed, subject.settings, cpus) {
             findings.warning("will_shrink", warning, fix);
         }
@@ -45,6 +47,44 @@ pub fn check(subject: &Subject, findings: &mut Findings) {
         }
     }
     check_time_to_stop(subject, findings);
+}
+
+fn check_block_names(app: &App, findings: &mut Findings) {
+    const MOST_TYPOS: usize = 3;
+    for name in app.launch().environment.keys() {
+        let is_meant = |block: &&str| {
+            name != block && strsim::damerau_levenshtein(&name.to_lowercase(), block) <= MOST_TYPOS
+        };
+        if let Some(block) = ["pm2_autoscale", "pm2_lifecycle"]
+            .into_iter()
+            .find(is_meant)
+        {
+            let message = format!("app {:?} has {name:?} in its env, which is ignored", app.id);
+            findings.warning(
+                "unknown_setting",
+                message,
+                format!("call it {block}, then: pm2 reload FILE"),
+            );
+        }
+    }
+}
+
+fn check_release(subject: &Subject, app: &App, findings: &mut Findings) {
+    if subject
+        .running
+        .get(&app.id)
+        .is_some_and(|running| running.has_bad_release)
+    {
+        let message = format!(
+            "a rollout refused the code of {:?} on disk, which any restart would run",
+            app.id
+        );
+        findings.warning(
+            "bad_release",
+            message,
+            "put a good release there, and roll it out",
+        );
+    }
 }
 
 fn check_thresholds(rules: &ScalingRules, app: Option<&str>, findings: &mut Findings) {

@@ -36,6 +36,7 @@ pub struct Subject<'a> {
 pub struct Running {
     pub is_preloaded: bool,
     pub starts_children: bool,
+    pub has_bad_release: bool,
     pub utilizations: Vec<f64>,
     pub code: Option<Reason>,
 }

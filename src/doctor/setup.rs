@@ -42,7 +42,7 @@ fn check_settings(Subject { settings, home, .. }: &Subject, findings: &mut Findi
     }
     for mistake in &settings.mistakes {
         let unset = format!(
-            "pm2 unset {}",
+            "pm2 unset {} && pm2 restart {MODULE_NAME}",
             shell_quoted(&format!("{MODULE_NAME}:{}", mistake.key))
         );
         match mistake.nearest {

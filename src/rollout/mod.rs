@@ -35,6 +35,9 @@ pub struct Order {
     pub only: Option<u64>,
     /// Whether there is a path to probe.
     pub is_probed: bool,
+    /// A new worker must listen on one of these, if there are any.
+    #[serde(default)]
+    pub ports: Vec<u16>,
     pub warmup: Duration,
     pub watch: Duration,
     pub timeout: Duration,
@@ -45,6 +48,7 @@ pub struct Order {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pulse {
     pub silent_for: Duration,
+    /// On one of the order's ports.
     pub is_listening: bool,
     pub is_held: bool,
     pub answered: u64,
@@ -402,6 +406,7 @@ fn after_a_restart_a_worker_on_trial_is_killed_only_once_it_has_had_time_to_be_h
         previous: None,
         only: None,
         is_probed: false,
+        ports: Vec::new(),
         warmup: Duration::ZERO,
         watch: Duration::ZERO,
         timeout: Duration::ZERO,

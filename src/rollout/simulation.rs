@@ -75,6 +75,7 @@ impl World {
             code: code("new"),
             previous: random.bool().then(|| code("old")),
             only: None,
+            ports: Vec::new(),
             is_probed: true,
             warmup: seconds(10),
             watch: seconds(4),

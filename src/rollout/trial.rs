@@ -129,7 +129,10 @@ impl Trial {
             } else if is_late {
                 return match &self.failure {
                     _ if !is_turning => too_late("hung, and did not recover"),
-                    _ if !pulse.is_listening => too_late("did not listen"),
+                    _ if !pulse.is_listening => match order.ports.first() {
+                        Some(port) => too_late(&format!("did not listen on port {port}")),
+                        None => too_late("did not listen"),
+                    },
                     Some(failure) => too_late(&format!("did not pass its probe ({failure})")),
                     None => too_late("did not become ready"),
                 };

@@ -79,7 +79,7 @@ impl Reason {
             Reason::Down => "it is down: PM2 has given up on it; see pm2 logs".into(),
             Reason::Unhealthy => "a worker's event loop is not turning, so its CPU is no evidence of load".into(),
             Reason::RollingOut => "a rollout is replacing its workers".into(),
-            Reason::BadRelease => "the code on disk was refused, and a new worker would run it; roll out a good release, or restart the app".into(),
+            Reason::BadRelease => "the code on disk was refused, and a new worker would run it; put a good release there, and roll it out or restart the app".into(),
             Reason::Signal => "a signal sets its size".into(),
             Reason::SignalUnreadable => "a signal cannot be read, so it does not shrink".into(),
             Reason::Schedule => "its schedule sets its floor".into(),

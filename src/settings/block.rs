@@ -98,7 +98,12 @@ pub fn read_entries(
             None => {
                 let keys = known.iter().copied().flatten().map(|(name, _)| *name);
                 let nearest = keys
-                    .min_by_key(|name| strsim::damerau_levenshtein(name, &typed))
+                    .min_by_key(|name| {
+                        let is_shortened = name
+                            .strip_prefix(&key)
+                            .is_some_and(|rest| rest.starts_with('_'));
+                        (!is_shortened, strsim::damerau_levenshtein(name, &typed))
+                    })
                     .unwrap_or_default();
                 // A stray key in an app's environment may hold anything.
                 let value = if place.is_empty() {

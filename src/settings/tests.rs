@@ -268,3 +268,10 @@ fn a_bad_signal_holds_scaling_and_names_its_key_but_no_password() {
         );
     }
 }
+
+#[test]
+fn a_key_without_its_unit_is_nearest_to_the_key_that_has_it() {
+    let task = json!({ "name": "a", "cron": "* * * * *", "command": "true", "timeout": 5 });
+    let parsed = app(Value::Null, json!({ "tasks": [task] }), json!({}));
+    assert_eq!(parsed.mistakes[0].nearest, Some("timeout_seconds"));
+}

@@ -198,7 +198,7 @@ impl Rollouts {
                 .or(*newest);
         }
         let pulses: BTreeMap<_, _> = workers()
-            .filter_map(|worker| Some((worker.id, self.pulse(worker)?)))
+            .filter_map(|worker| Some((worker.id, self.pulse(worker, &rollout.order.ports)?)))
             .collect();
         let is_unheard = |worker: &&Worker| {
             rollout.is_candidate(worker)
@@ -232,12 +232,13 @@ impl Rollouts {
         self.releases.get().rollouts.contains_key(id)
     }
 
-    fn pulse(&self, worker: &Worker) -> Option<Pulse> {
+    fn pulse(&self, worker: &Worker, ports: &[u16]) -> Option<Pulse> {
         let heard = self.preloads.of(worker.process.as_ref()?)?;
         let (silent_for, beat) = (heard.silent_for, heard.beat);
         Some(Pulse {
             silent_for,
-            is_listening: beat.listening,
+            is_listening: beat.listening
+                && (ports.is_empty() || ports.iter().any(|port| beat.ports.contains(port))),
             is_held: beat.held,
             answered: beat.answered,
             failed: beat.failed,

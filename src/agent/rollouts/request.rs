@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tokio::task::spawn_local;
 use tokio::time::sleep;
+use url::Url;
 
 use super::{News, Rollouts, probe_for};
 use crate::agent::listing::LONG_PATIENCE;
@@ -61,6 +62,7 @@ impl Rollouts {
                 .filter(|present| real(present).is_some_and(|script| Some(script) != real(&code))),
             code,
             only: None,
+            ports: self.ports_of(&managed),
             is_probed: probe_for(&managed, false).is_some(),
             warmup: managed.settings.scaling.warmup_seconds,
             watch: request.watch,
@@ -82,6 +84,7 @@ impl Rollouts {
                 code: worker.code.clone(),
                 previous: None,
                 only: Some(instance),
+                ports: Vec::new(),
                 is_probed: true,
                 warmup: settings.scaling.warmup_seconds,
                 watch: Duration::ZERO,
@@ -91,6 +94,25 @@ impl Rollouts {
             self.commands.borrow_mut().remove(&app.id);
             self.start(app, order);
         }
+    }
+
+    /// Where clients find the app: the port of its `ready_url` if the old workers have that, else any of the two kinds.
+    fn ports_of(&self, Managed { app, settings }: &Managed) -> Vec<u16> {
+        let heard = app
+            .processes()
+            .filter_map(|process| self.preloads.of(process));
+        let mut ports: Vec<u16> = heard.flat_map(|heard| heard.beat.ports).collect();
+        let ready = settings
+            .lifecycle
+            .ready_url
+            .as_ref()
+            .and_then(Url::port_or_known_default);
+        match ready {
+            Some(port) if ports.contains(&port) => ports = vec![port],
+            Some(port) if !ports.is_empty() => ports.push(port),
+            _ => {}
+        }
+        ports
     }
 
     fn start(self: &Rc<Self>, app: &App, order: Order) {

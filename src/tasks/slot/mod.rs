@@ -84,6 +84,7 @@ struct Passing {
     next: Option<Action>,
     not_before: Moment,
     has_consulted: bool,
+    behind_since: Option<Moment>,
     standing: Option<Standing>,
     failures: u32,
     last_failure: Option<String>,

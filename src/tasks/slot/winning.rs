@@ -10,6 +10,8 @@ use crate::time::{millis, seconds};
 
 /// A drain waits this long for a slot whose claim was won just as it began.
 const WINNERS_MOMENT: Duration = seconds(5);
+/// How long `run-task` waits for an earlier slot to be settled.
+const OPERATORS_PATIENCE: Duration = seconds(10);
 
 impl Slot {
     pub(super) fn decide(&mut self, situation: &Situation, pause: Duration, now: Now) -> Action {
@@ -29,6 +31,17 @@ impl Slot {
                 .take()
                 .or(situation.recorded_cause.clone());
             return self.miss(now);
+        }
+        if situation.is_behind
+            && self.origin == Origin::Manual
+            && now
+                .moment
+                .since(*self.passing.behind_since.get_or_insert(now.moment))
+                >= OPERATORS_PATIENCE
+        {
+            let reason =
+                "a slot of it is still waiting for the claim store; see pm2-lifecycle status";
+            return self.conclude(Outcome::Missed, reason.into(), now);
         }
         if situation.is_behind || !pause.is_zero() {
             return Action::Wait(if pause.is_zero() {
