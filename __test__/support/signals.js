@@ -79,16 +79,18 @@ const pushBacklog = (redis, queue, count) => redis.cli('RPUSH', `bull:${queue}:w
 async function assertFollowsBurst(t, host, { kind, send }) {
   const [first] = await host.waitForEvents('start')
   await host.waitForReading('mail', 0)
+  // A fork-mode app is held while it warms up, since it may yet listen.
+  await host.waitForApp('mail', 'to be warm', ({ cpu, code }) => cpu !== null && code !== 'warming_up')
   const ids = idsUpTo(40)
   await send(ids.map((id) => ({ id, ms: 50, gate: host.gate })))
   const sentAt = Date.now()
 
   const listed = async () => (await host.list()).filter(({ name }) => name === 'mail').length
-  await host.waitFor('growth', async () => (await listed()) > 1)
+  await host.waitFor('the ceiling', async () => (await listed()) === 4)
   const reactionMs = Date.now() - sentAt
+  t.diagnostic(`at the ceiling after ${reactionMs} ms`)
+  assert.ok(reactionMs <= 3000, `it reached the ceiling after ${reactionMs} ms`)
   await host.waitForWorkers('mail', 4)
-  t.diagnostic(`growing after ${reactionMs} ms, at the ceiling after ${Date.now() - sentAt} ms`)
-  assert.ok(reactionMs <= 3000, `it began to grow after ${reactionMs} ms`)
 
   await host.waitFor('a job on every worker', () => host.jobs('took').length === 4)
   const { signal } = await host.waitForApp('mail', 'to name its signal', (app) => app.signal.reading === 40)
