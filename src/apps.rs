@@ -59,12 +59,9 @@ impl Apps {
             }
         };
         // Started by hand rather than installed, we are an ordinary app to PM2, and must still not stop ourselves.
-        let is_app = |app: &App| {
-            !app.is_module
-                && app
-                    .processes()
-                    .all(|process| process.pid != std::process::id())
-        };
+        let own_pid = std::process::id();
+        let is_app =
+            |app: &App| !app.is_module && app.processes().all(|process| process.pid != own_pid);
         Apps {
             all: listed.into_iter().filter(is_app).map(manage).collect(),
             other_scaler,

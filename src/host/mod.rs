@@ -5,6 +5,8 @@ mod firmware;
 mod process_reader;
 mod processes;
 mod resources;
+#[cfg(target_os = "linux")]
+mod stat_file;
 mod usage;
 mod users;
 

@@ -17,15 +17,14 @@ pub use system::{all, command_line, one, variable};
 
 #[cfg(target_os = "linux")]
 mod system {
-    use procfs::FromRead;
-
     use super::*;
+    use crate::host::stat_file::StatFile;
     use crate::time::millis;
 
     pub fn one(pid: u32) -> Option<Process> {
-        let stat = procfs::process::Stat::from_file(format!("/proc/{pid}/stat")).ok()?;
+        let stat = StatFile::open(pid)?.read()?;
         let age_of_system = millis(stat.starttime * 1000 / procfs::ticks_per_second());
-        (!matches!(stat.state, 'Z' | 'X')).then(|| Process {
+        Some(Process {
             id: ProcessId::new(pid, age_of_system.as_secs()),
             parent: stat.ppid as u32,
             session: stat.session as u32,

@@ -12,7 +12,8 @@ pub struct Usage {
 
 #[derive(Default)]
 pub struct Sampler {
-    cpu_millis: HashMap<u32, u64>,
+    /// Each with its last reading of CPU time.
+    meters: HashMap<u32, (Meter, u64)>,
     sampled_at: Option<Instant>,
 }
 
@@ -24,38 +25,33 @@ impl Sampler {
             .sampled_at
             .replace(now)
             .map(|before| (now - before).as_secs_f64());
-        let before = std::mem::take(&mut self.cpu_millis);
-        let mut usages = HashMap::new();
-        for &pid in pids {
-            let Some((total, resident_bytes)) = cpu_millis_and_bytes(pid) else {
-                continue;
-            };
-            let spent = before
-                .get(&pid)
-                .and_then(|earlier| total.checked_sub(*earlier));
-            let cpu = spent
+        let mut before = std::mem::take(&mut self.meters);
+        let sample = |&pid: &u32| {
+            let (meter, earlier) = before.remove(&pid).unzip();
+            let meter = meter.or_else(|| Meter::open(pid))?;
+            let (total, resident_bytes) = cpu_millis_and_bytes(&meter)?;
+            self.meters.insert(pid, (meter, total));
+            let cpu = earlier
+                .and_then(|earlier| total.checked_sub(earlier))
                 .zip(elapsed)
                 .map(|(millis, seconds)| millis as f64 / seconds / 10.0);
-            self.cpu_millis.insert(pid, total);
-            usages.insert(
-                pid,
-                Usage {
-                    cpu,
-                    resident_bytes,
-                },
-            );
-        }
-        usages
+            let usage = Usage {
+                cpu,
+                resident_bytes,
+            };
+            Some((pid, usage))
+        };
+        pids.iter().filter_map(sample).collect()
     }
 }
 
-/// One file a worker, where sysinfo reads three: this is most of what an idle module does.
+/// One file a worker, kept open, where sysinfo opens three each time.
 #[cfg(target_os = "linux")]
-fn cpu_millis_and_bytes(pid: u32) -> Option<(u64, u64)> {
-    use procfs::FromRead;
-    let stat = procfs::process::Stat::from_file(format!("/proc/{pid}/stat"))
-        .ok()
-        .filter(|stat| stat.state != 'Z')?;
+type Meter = super::stat_file::StatFile;
+
+#[cfg(target_os = "linux")]
+fn cpu_millis_and_bytes(meter: &Meter) -> Option<(u64, u64)> {
+    let stat = meter.read()?;
     Some((
         (stat.utime + stat.stime) * 1000 / procfs::ticks_per_second(),
         stat.rss * procfs::page_size(),
@@ -63,9 +59,19 @@ fn cpu_millis_and_bytes(pid: u32) -> Option<(u64, u64)> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn cpu_millis_and_bytes(pid: u32) -> Option<(u64, u64)> {
-    use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate};
-    let (mut system, pid) = (super::system(), Pid::from_u32(pid));
+struct Meter(sysinfo::Pid);
+
+#[cfg(not(target_os = "linux"))]
+impl Meter {
+    fn open(pid: u32) -> Option<Self> {
+        Some(Meter(sysinfo::Pid::from_u32(pid)))
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn cpu_millis_and_bytes(&Meter(pid): &Meter) -> Option<(u64, u64)> {
+    use sysinfo::{ProcessRefreshKind, ProcessesToUpdate};
+    let mut system = super::system();
     let details = ProcessRefreshKind::nothing().with_cpu().with_memory();
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, details);
     system

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use serde::Deserialize;
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::io::{AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
@@ -53,19 +53,18 @@ impl Default for Defaults {
 }
 
 impl Defaults {
-    fn read(report: &str) -> serde_json::Result<Self> {
-        let report: Value = serde_json::from_str(report)?;
+    fn read(report: &Value) -> Self {
         let variable = |name: &str| report["env"][name].as_str().map(str::trim);
         let time = |name| variable(name)?.parse().ok().map(millis);
         let usual = Defaults::default();
-        Ok(Defaults {
+        Defaults {
             node: report["argv"][0].as_str().map(PathBuf::from),
             kill_timeout: time("PM2_KILL_TIMEOUT").unwrap_or(usual.kill_timeout),
             listen_timeout: time("PM2_GRACEFUL_LISTEN_TIMEOUT").unwrap_or(usual.listen_timeout),
             stop_signal: variable("PM2_KILL_SIGNAL")
                 .and_then(|name| name.parse().ok())
                 .unwrap_or(usual.stop_signal),
-        })
+        }
     }
 }
 
@@ -80,10 +79,30 @@ pub struct Pm2 {
 }
 
 #[derive(Deserialize)]
-struct Reply<'a> {
-    #[serde(borrow, default)]
-    args: Vec<&'a RawValue>,
+struct Reply<T> {
+    #[serde(default = "Vec::new")]
+    args: Vec<T>,
     error: Option<Value>,
+}
+
+/// The text of a reply, kept so that a result can borrow from it.
+struct Answer {
+    attempt: &'static str,
+    text: String,
+}
+
+impl Answer {
+    fn result<'a, T: Deserialize<'a>>(&'a self) -> Result<Option<T>, Pm2Error> {
+        let attempt = self.attempt;
+        let failed = |cause| Pm2Error { attempt, cause };
+        // A parser's own message could quote an app's environment.
+        let reply: Reply<T> = serde_json::from_str(self.text.get(2..).unwrap_or_default())
+            .map_err(|error| failed(format!("unreadable reply at column {}", error.column())))?;
+        match reply.error {
+            Some(error) => Err(failed(excerpt(error.as_str().unwrap_or("refused"), 200))),
+            None => Ok(reply.args.into_iter().next()),
+        }
+    }
 }
 
 impl Pm2 {
@@ -148,22 +167,21 @@ impl Pm2 {
     pub async fn list(&self) -> Result<Vec<App>, Pm2Error> {
         const ATTEMPT: &str = "list its processes";
         if self.defaults.get().is_none() {
-            let report = self.call(
-                ATTEMPT,
-                "getReport",
-                json!([{}]),
-                LIST_TIMEOUT,
-                Defaults::read,
-            );
-            self.defaults.set(report.await?).ok();
+            let report = self.call(ATTEMPT, "getReport", json!([{}]), LIST_TIMEOUT);
+            let report: Value = report.await?.result()?.unwrap_or_default();
+            self.defaults.set(Defaults::read(&report)).ok();
         }
         let identify = |pid| {
             let process = host::process(pid).filter(|found| found.parent == self.daemon_pid)?;
             Some((process.id, process.born))
         };
-        let read = |json: &str| entry::apps(json, &self.defaults(), &identify);
-        self.call(ATTEMPT, "getMonitorData", json!([{}]), LIST_TIMEOUT, read)
-            .await
+        let answer = self.call(ATTEMPT, "getMonitorData", json!([{}]), LIST_TIMEOUT);
+        let answer = answer.await?;
+        let entries = answer.result()?.ok_or_else(|| Pm2Error {
+            attempt: ATTEMPT,
+            cause: "the reply holds no list".into(),
+        })?;
+        Ok(entry::apps(entries, &self.defaults(), &identify))
     }
 
     /// The daemon takes calls in order, so its answer also shows that it has begun on every earlier one.
@@ -241,19 +259,18 @@ impl Pm2 {
         patience: Duration,
     ) -> Result<(), Pm2Error> {
         let timeout = patience + CHANGE_TIMEOUT;
-        self.call(attempt, method, arguments, timeout, |_| Ok(()))
-            .await
+        let answer = self.call(attempt, method, arguments, timeout).await?;
+        answer.result::<IgnoredAny>().map(drop)
     }
 
     /// The number of arguments must be exact: the daemon appends its callback unchecked, and restarts itself on an exception.
-    async fn call<T>(
+    async fn call(
         &self,
         attempt: &'static str,
         method: &str,
         arguments: Value,
         timeout: Duration,
-        read: impl FnOnce(&str) -> serde_json::Result<T>,
-    ) -> Result<T, Pm2Error> {
+    ) -> Result<Answer, Pm2Error> {
         let failed = |cause: String| Pm2Error { attempt, cause };
         let id = format!("s:{}", self.calls.replace(self.calls.get() + 1)).into_bytes();
         let request = format!(
@@ -277,18 +294,7 @@ impl Pm2 {
             .await
             .map_err(|_| failed(format!("no answer within {}", spoken(timeout))))?
             .map_err(|_| failed("the daemon has gone".into()))?;
-
-        // A parser's own message could quote an app's environment.
-        let unreadable = |error: serde_json::Error| {
-            failed(format!("unreadable reply at column {}", error.column()))
-        };
-        let reply: Reply =
-            serde_json::from_slice(body.get(2..).unwrap_or_default()).map_err(unreadable)?;
-        match reply.error {
-            Some(error) => Err(failed(excerpt(error.as_str().unwrap_or("refused"), 200))),
-            None => {
-                read(reply.args.first().map_or("null", |result| result.get())).map_err(unreadable)
-            }
-        }
+        let text = String::from_utf8(body).map_err(|_| failed("the reply is not text".into()))?;
+        Ok(Answer { attempt, text })
     }
 }

@@ -78,7 +78,7 @@ impl<'a> Fields<'a> {
 pub type Identify<'a> = &'a dyn Fn(u32) -> Option<(ProcessId, Moment)>;
 
 #[derive(Deserialize)]
-struct Entry<'a> {
+pub struct Entry<'a> {
     pid: Option<u32>,
     #[serde(borrow)]
     pm2_env: Fields<'a>,
@@ -195,9 +195,9 @@ impl Entry<'_> {
     }
 }
 
-pub fn apps(json: &str, defaults: &Defaults, identify: Identify) -> serde_json::Result<Vec<App>> {
+pub fn apps(entries: Vec<Entry>, defaults: &Defaults, identify: Identify) -> Vec<App> {
     let mut apps: Vec<App> = Vec::new();
-    for entry in serde_json::from_str::<Vec<Entry>>(json)? {
+    for entry in entries {
         let Some(worker) = entry.worker(identify) else {
             continue;
         };
@@ -214,7 +214,7 @@ pub fn apps(json: &str, defaults: &Defaults, identify: Identify) -> serde_json::
             .sort_by_key(|worker| (worker.instance, worker.id));
     }
     assign_ids(&mut apps);
-    Ok(apps)
+    apps
 }
 
 #[cfg(test)]
@@ -225,7 +225,12 @@ mod tests {
 
     fn listed(entries: Value) -> Vec<App> {
         let identify = |pid| Some((ProcessId::new(pid, 1), Moment(0)));
-        apps(&entries.to_string(), &Defaults::default(), &identify).unwrap()
+        let json = entries.to_string();
+        apps(
+            serde_json::from_str(&json).unwrap(),
+            &Defaults::default(),
+            &identify,
+        )
     }
 
     #[test]
