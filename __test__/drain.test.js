@@ -102,6 +102,24 @@ describe('a drain', CONCURRENTLY, () => {
     assert.deepEqual(cloud.callsTo('CompleteLifecycleAction'), [])
   })
 
+  test('does not bring back an app that somebody stopped, or began to stop, a moment before it', async (t) => {
+    const slow = fixtureApp({ name: 'slow', stopMs: 4000 }, { kill_timeout: 10_000 })
+    const { cloud, instance, host } = await startAwsHost(t, { apps: [fixtureApp(), fixtureApp({ name: 'parked', stopMs: 1 }), slow] })
+    // From then on the module lists the apps only every few seconds.
+    await host.waitForStatus('three ready apps', ({ apps, ready }) => ready && apps.length === 3)
+
+    const stops = [host.pm2(['stop', 'parked']), host.pm2(['stop', 'slow'])]
+    await host.waitForEvents('signal', 2)
+    cloud.scaleIn(instance)
+    await Promise.all([...stops, waitForCompletion(host, cloud)])
+    cloud.returnToService(instance)
+    await host.waitForWorkers('web', 1)
+    await host.waitForPhase('in_service')
+
+    const counts = ['web', 'parked', 'slow'].map(async (name) => (await host.workers(name)).length)
+    assert.deepEqual(await Promise.all(counts), [1, 0, 0])
+  })
+
   test('and its end can be asked for with pm2 trigger', async (t) => {
     const { host } = await startAwsHost(t, { apps: [fixtureApp()] })
     assert.ok((await host.trigger('drain')).phase)

@@ -59,10 +59,13 @@ pub struct Drainer {
 
 impl Drainer {
     pub async fn run(self: Rc<Self>) {
-        let mut lists = self.listing.lists();
+        let (mut lists, mut was_going) = (self.listing.lists(), false);
         loop {
             self.tick();
             let (step, is_going) = (self.step(), self.instance.phase().is_going());
+            if std::mem::replace(&mut was_going, is_going) != is_going {
+                self.listing.want(Moment::now());
+            }
             if !is_going && self.inner.machine.borrow().is_at_rest(&self.record.get()) {
                 self.instance.next_change(Duration::MAX).await;
                 continue;

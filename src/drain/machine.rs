@@ -20,6 +20,7 @@ use crate::time::{Moment, spoken};
 #[derive(Default)]
 pub struct Machine {
     has_stepped: bool,
+    pub(super) going_since: Option<Moment>,
     /// By the worker's id.
     pub(super) calls: BTreeMap<u64, Call>,
     pub(super) turning_away: Option<Attempt>,
@@ -70,6 +71,7 @@ pub(super) fn is_early(managed: &Managed) -> bool {
 impl Machine {
     pub fn step(&mut self, record: &mut Record, seen: &Snapshot, now: Moment) -> Vec<Action> {
         let is_first = !std::mem::replace(&mut self.has_stepped, true);
+        self.going_since = seen.is_going.then(|| self.going_since.unwrap_or(now));
         record.follow_ids(seen.apps);
         let mut tick = Tick {
             machine: self,

@@ -163,16 +163,28 @@ impl Tick<'_> {
         is_over
     }
 
+    /// An old list can show an app that somebody has stopped since, and we would owe it. A slow daemon is not waited for.
+    fn awaits_list(&self, bounds: Option<Bounds>) -> bool {
+        let progress = self.record.progress.as_ref();
+        let step_began = bounds
+            .and(progress)
+            .and_then(|progress| progress.step_began);
+        let since = self.machine.going_since.max(step_began);
+        since.is_some_and(|since| self.seen.apps.asked_at < since && self.now < since + INSTANT)
+            && bounds.is_none_or(|bounds| self.now + INSTANT < bounds.latest_start)
+    }
+
     /// Asks for the stops that are due, and says whether there were any. With `bounds`, also signals and kills.
     fn hold_down(&mut self, app: &App, bounds: Option<Bounds>) -> bool {
         let (seen, now) = (self.seen, self.now);
         let is_stopping =
             (self.record.stops.get(&app.id)).is_some_and(|stop| !stop.processes.is_empty());
-        if !seen.runs(app) && !is_stopping {
+        if !is_stopping && (!seen.runs(app) || self.awaits_list(bounds)) {
             return false;
         }
         let is_due = |worker: &&Worker| {
             self.is_listed_afresh(worker.id)
+                && !has_gone_since_listed(worker, seen)
                 && !has_anothers_pid(worker, seen)
                 && can_be_stopped(app, worker, bounds, now)
         };
@@ -242,6 +254,11 @@ impl Tick<'_> {
         }
         !due.is_empty()
     }
+}
+
+/// Only the next list can tell whether it crashed or somebody stopped it.
+fn has_gone_since_listed(worker: &Worker, seen: &Snapshot) -> bool {
+    (worker.process.as_ref()).is_some_and(|process| !seen.processes.contains(process))
 }
 
 /// Such a worker is dead, and is stopped once PM2 has started it again.
