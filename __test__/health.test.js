@@ -178,10 +178,10 @@ describe('an app', { concurrency: 3 }, () => {
     for (const pid of [fallen, looping]) await order(host, pid, 'crash')
     await order(host, unready, 'fail')
 
-    const redeploy = (app) => () => deploy(host, app) && host.pm2(['restart', app])
     await Promise.all([
-      assertShown(host, 'fallen', 'down', redeploy('fallen')),
-      assertShown(host, 'looping', 'crash_looping', redeploy('looping')),
+      assertShown(host, 'fallen', 'down', () => deploy(host, 'fallen') && host.pm2(['restart', 'fallen'])),
+      // PM2 starts this one by itself, and fails a `pm2 restart` that meets its own.
+      assertShown(host, 'looping', 'crash_looping', () => deploy(host, 'looping')),
       assertShown(host, 'unready', 'not_ready', () => order(host, unready, 'recover')),
     ])
   })
