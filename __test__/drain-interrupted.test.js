@@ -94,6 +94,9 @@ async function hostInMidDrain(t) {
   await fleet.host.pm2(['stop', 'parked'])
   fleet.instance.postSpotNotice({ action: 'stop' })
   await fleet.host.waitForEvents('signal', 1, 'slow')
+  // PM2 notices an exit up to 0.1 s after the drain does.
+  const isSettled = ({ name, pm2_env: env }) => name !== 'web' || env.status === 'stopped'
+  await fleet.host.waitFor('PM2 to list web as stopped', async () => (await fleet.host.list()).every(isSettled))
   return fleet
 }
 
