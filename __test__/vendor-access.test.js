@@ -127,3 +127,14 @@ describe('the way to the API', CONCURRENTLY, () => {
     assert.deepEqual(slotsRun(host, 'tick'), [])
   })
 })
+
+test('a claim bucket that throttles is said to, and its slot runs once it stops', async (t) => {
+  const cloud = await startAws(t)
+  const host = await startMember(t, await cloud.addInstance(), { settings: { claim_store: cloud.claimStore } })
+  const mend = cloud.faults.add('PutObject', 'throttled')
+  await host.startApps([tickingApp()])
+
+  await waitForProblem(host, /s3:PutObject.*was throttled \(SlowDown\)/)
+  mend()
+  await waitForRun(host, 'tick', ({ outcome }) => outcome === 'succeeded')
+})

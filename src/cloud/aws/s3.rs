@@ -105,6 +105,7 @@ impl S3Claims {
                     code,
                     xml_element(&body, "Message").unwrap_or_default(),
                 ),
+                Some(code @ "SlowDown") => CloudError::refused(Fault::Throttled, &action, code, ""),
                 Some(code)
                     if code.contains("Token")
                         || code.contains("Signature")
