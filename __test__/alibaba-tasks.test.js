@@ -81,6 +81,20 @@ describe('tasks on Alibaba Cloud', { concurrency: 3 }, () => {
     })
   }
 
+  test('a bucket that throttles or is unavailable is said to, with no blame on its name', async (t) => {
+    const cloud = await startAlibaba(t)
+    cloud.faults.add('PutObject', 'throttled')
+    const { host, runs } = await startClaimant(t, cloud)
+    await waitForProblem(host, /oss:PutObject.*was throttled \(QpsLimitExceeded\)/)
+
+    cloud.faults.clear()
+    cloud.faults.add('PutObject', 'unavailable')
+    await waitForProblem(host, /oss:PutObject.*ServiceUnavailable: Try again later/)
+
+    cloud.faults.clear()
+    await host.waitFor('a run', () => runs().length > 0)
+  })
+
   test('a bucket that refuses writes means no run, and a reason that names the permission', async (t) => {
     const cloud = await startAlibaba(t)
     const allow = cloud.faults.add('PutObject', 'denied')

@@ -7,9 +7,19 @@ const fs = require('node:fs')
 const net = require('node:net')
 const path = require('node:path')
 const { describe, test } = require('node:test')
-const { freePort } = require('./rig')
+const { freePort, isAlive, staysTrue } = require('./rig')
+const { TROUBLED_DAEMON, troubleDaemon } = require('./support/daemon.js')
 const { startWatchedHost } = require('./support/health.js')
-const { QUICKLY, REFUSED, ROLLED_OUT, rollOut, startTraffic, valuesOf, waitUntilWhole } = require('./support/rollout.js')
+const {
+  QUICKLY,
+  REFUSED,
+  ROLLED_OUT,
+  rollOut,
+  startRollout,
+  startTraffic,
+  valuesOf,
+  waitUntilWhole,
+} = require('./support/rollout.js')
 const { PRELOAD, deploy, findings, order, site } = require('./support/site.js')
 
 describe('a rollout', { concurrency: 2 }, () => {
@@ -76,6 +86,27 @@ describe('a rollout', { concurrency: 2 }, () => {
     assert.match(stderr, /refused/)
     assert.deepEqual(valuesOf(await waitUntilWhole(host, port), 'pid'), pids)
     await traffic.assertNoneFailed()
+  })
+
+  test('that retires a crashed worker does not get the next owner of its pid killed', async (t) => {
+    const host = await startWatchedHost(t, { env: TROUBLED_DAEMON })
+    const [{ port, pids }] = await host.startSites({ ready: true, pm2: { restart_delay: 600_000 } })
+    await order(host, pids[0], 'crash')
+    await host.waitFor('the crash', async () => (await host.list()).some(({ pm2_env: env }) => env.status === 'waiting restart'))
+    // PM2 goes on listing the old pid. No test can choose a pid, so the daemon is given the newcomer's.
+    const bystander = host.spawn('sleep', ['600']).child
+    troubleDaemon(host, { pids: { [pids[0]]: bystander.pid } })
+    deploy(host, 'web', { version: 2 })
+
+    const { outcome } = startRollout(host, ...QUICKLY)
+
+    await host.waitForLog(/stopping the old worker 0/, { timeoutMs: 60_000 })
+    await staysTrue('the bystander lives', () => isAlive(bystander.pid), 3000)
+    assert.match(host.log(), new RegExp(`pid ${bystander.pid} is now another process's`))
+    bystander.kill()
+    const { code, text } = await outcome
+    assert.equal(code, 0, text)
+    assert.deepEqual(valuesOf(await waitUntilWhole(host, port), 'version'), [2, 2])
   })
 
   test('goes ahead of a health replacement that cannot pass', async (t) => {
