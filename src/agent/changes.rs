@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use nix::sys::signal::Signal;
 use tokio::sync::Notify;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
-use super::listing::Listing;
+use super::listing::{AT_REST, Listing};
 use crate::drain;
 use crate::host::ProcessId;
 use crate::pm2::{App, NewWorker, Pm2, Pm2Error};
@@ -52,6 +52,9 @@ impl Changes {
 
     /// Waits for any earlier change of that worker, and calls `taken` once the daemon has begun on this one.
     pub async fn make_and_tell(&self, change: Change, id: u64, taken: impl FnOnce()) -> bool {
+        if matches!(change, Change::Delete | Change::Discard(_)) {
+            self.wait_while_pid_is_anothers(id).await;
+        }
         let occupies = !matches!(change, Change::StopPredecessor);
         while occupies && !self.under_way.borrow_mut().insert(id) {
             self.ended.notified().await;
@@ -88,6 +91,25 @@ impl Changes {
             self.ended.notify_waiters();
         }
         self.conclude(&app, result)
+    }
+
+    /// PM2 kills a crashed worker's old pid when it removes the worker, whoever has that pid by then.
+    async fn wait_while_pid_is_anothers(&self, id: u64) {
+        let anothers_pid = || {
+            let apps = self.listing.apps();
+            let (app, worker) = apps.worker(id)?;
+            let other = ProcessId::of(worker.stale_pid?)?;
+            Some((app.id.clone(), other.pid))
+        };
+        if let Some((app, pid)) = anothers_pid() {
+            tracing::warn!(
+                "app {app:?}: a crashed worker's pid {pid} is now another process's, which PM2 would kill; its removal waits until PM2 has restarted it"
+            );
+        }
+        while anothers_pid().is_some() {
+            sleep(seconds(1)).await;
+            self.listing.recent(AT_REST).await;
+        }
     }
 
     pub async fn add(&self, app: &App, new: &NewWorker) -> bool {
