@@ -60,6 +60,20 @@ impl CloudError {
         }
     }
 
+    /// As `refused`, with a hint where the code means that the bucket is not at that address.
+    pub fn refused_by_bucket(fault: Fault, action: &str, code: &str, detail: &str) -> Self {
+        let detail = match code {
+            "NoSuchBucket"
+            | "InvalidBucketName"
+            | "PermanentRedirect"
+            | "TemporaryRedirect"
+            | "AuthorizationHeaderMalformed"
+            | "IllegalLocationConstraintException" => "check the bucket's name and region",
+            _ => detail,
+        };
+        CloudError::refused(fault, action, code, detail)
+    }
+
     pub fn unreachable(action: &str, cause: &str) -> Self {
         CloudError::new(
             Fault::Unreachable,

@@ -243,7 +243,7 @@ fn endless(action: &str) -> CloudError {
 /// By code alone: throttling, for one, comes as HTTP 400.
 pub fn fault(code: &str) -> Fault {
     let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| code.starts_with(prefix));
-    if starts(&["Throttling"]) {
+    if starts(&["Throttling"]) || code.contains("QpsLimit") || code.contains("RateLimit") {
         Fault::Throttled
     } else if starts(&["Forbidden", "NoPermission", "AccessDenied"]) {
         Fault::Denied

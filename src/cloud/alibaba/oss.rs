@@ -124,11 +124,8 @@ impl OssClaims {
         if reply.status().is_success() || is_an_answer {
             return Ok(reply);
         }
-        let detail = match fault(&code) {
-            Fault::Denied => xml_element(reply.body(), "Message").unwrap_or_default(),
-            _ => "check the bucket's name and region",
-        };
-        let error = CloudError::refused(fault(&code), &action, &code, detail);
+        let detail = xml_element(reply.body(), "Message").unwrap_or("the reply gave no reason");
+        let error = CloudError::refused_by_bucket(fault(&code), &action, &code, detail);
         self.api.keys.forget_if_refused(&error);
         Err(error.into())
     }

@@ -13,7 +13,7 @@ use object_store::{
 use url::Url;
 
 use super::Session;
-use super::session::Variant;
+use super::session::{Variant, fault};
 use super::transport::Checked;
 use crate::cloud::{CloudError, Fault, PROBE_NAME, Route, http_client, xml_element};
 use crate::settings::Bucket;
@@ -99,26 +99,10 @@ impl S3Claims {
             let cause = root_cause(&error);
             let body = error.to_string();
             let error = match xml_element(&body, "Code") {
-                Some(code @ "AccessDenied") => CloudError::refused(
-                    Fault::Denied,
-                    &action,
-                    code,
-                    xml_element(&body, "Message").unwrap_or_default(),
-                ),
-                Some(code @ "SlowDown") => CloudError::refused(Fault::Throttled, &action, code, ""),
-                Some(code)
-                    if code.contains("Token")
-                        || code.contains("Signature")
-                        || code.contains("AccessKey") =>
-                {
-                    CloudError::refused(Fault::Credentials, &action, code, "")
+                Some(code) => {
+                    let detail = xml_element(&body, "Message").unwrap_or_default();
+                    CloudError::refused_by_bucket(fault(code, detail), &action, code, detail)
                 }
-                Some(code) => CloudError::refused(
-                    Fault::Other,
-                    &action,
-                    code,
-                    "check the bucket's name and region",
-                ),
                 None => CloudError::unreachable(&action, &cause),
             };
             self.session.keys.forget_if_refused(&error);

@@ -209,25 +209,21 @@ impl Session {
             .message()
             .or_else(|| xml_element(body?, "Message"))
             .unwrap_or_default();
-        let fault = match code {
-            _ if code.starts_with("AccessDenied") || code.starts_with("InsufficientPrivileges") => {
-                Fault::Denied
-            }
-            _ if code.starts_with("Throttling") || code == "RequestLimitExceeded" => {
-                Fault::Throttled
-            }
-            _ if code.contains("Token") && code != "InvalidNextToken"
-                || code.contains("Signature")
-                || code == "RequestExpired" =>
-            {
-                Fault::Credentials
-            }
-            "ValidationError" if detail.contains("No active Lifecycle Action") => Fault::NoAction,
-            _ => Fault::Other,
-        };
-        let error = CloudError::refused(fault, action, code, detail);
+        let error = CloudError::refused(fault(code, detail), action, code, detail);
         self.keys.forget_if_refused(&error);
         error
+    }
+}
+
+pub fn fault(code: &str, detail: &str) -> Fault {
+    let has = |parts: &[&str]| parts.iter().any(|part| code.contains(part));
+    match code {
+        "InvalidNextToken" => Fault::Other,
+        "ValidationError" if detail.contains("No active Lifecycle Action") => Fault::NoAction,
+        _ if has(&["AccessDenied", "InsufficientPrivileges"]) => Fault::Denied,
+        _ if has(&["Throttling", "RequestLimitExceeded", "SlowDown"]) => Fault::Throttled,
+        _ if has(&["Token", "Signature", "AccessKey", "RequestExpired"]) => Fault::Credentials,
+        _ => Fault::Other,
     }
 }
 
