@@ -86,12 +86,12 @@ struct Reply<T> {
 }
 
 /// The text of a reply, kept so that a result can borrow from it.
-struct Answer {
+struct ReplyText {
     attempt: &'static str,
     text: String,
 }
 
-impl Answer {
+impl ReplyText {
     fn result<'a, T: Deserialize<'a>>(&'a self) -> Result<Option<T>, Pm2Error> {
         let attempt = self.attempt;
         let failed = |cause| Pm2Error { attempt, cause };
@@ -270,7 +270,7 @@ impl Pm2 {
         method: &str,
         arguments: Value,
         timeout: Duration,
-    ) -> Result<Answer, Pm2Error> {
+    ) -> Result<ReplyText, Pm2Error> {
         let failed = |cause: String| Pm2Error { attempt, cause };
         let id = format!("s:{}", self.calls.replace(self.calls.get() + 1)).into_bytes();
         let request = format!(
@@ -295,6 +295,6 @@ impl Pm2 {
             .map_err(|_| failed(format!("no answer within {}", spoken(timeout))))?
             .map_err(|_| failed("the daemon has gone".into()))?;
         let text = String::from_utf8(body).map_err(|_| failed("the reply is not text".into()))?;
-        Ok(Answer { attempt, text })
+        Ok(ReplyText { attempt, text })
     }
 }
