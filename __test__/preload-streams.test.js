@@ -89,6 +89,15 @@ describe('a stop', { concurrency: 3 }, () => {
         assertUnder(10_000, await worker.stop())
         for (const socket of sockets) assert.deepEqual([await socket.code, socket.damaged], [SERVICE_RESTART, 0])
       })
+
+      it(`keeps back pressure on an app whose client has not answered the close, on ${kind}`, async (t) => {
+        const worker = await startWorker(t, { kind, tls: kind === 'https' ? await createCertificate() : undefined })
+        const socket = await worker.webSocket('/burst')
+        socket.client.pause()
+        assertUnder(10_000, await worker.stop())
+        socket.client.resume()
+        assert.deepEqual([await socket.code, socket.whole, socket.damaged], [SERVICE_RESTART, 0, 0])
+      })
     }
 
     it('awaits a late handshake, ends other protocols, and gives up on a client that does not read', async (t) => {

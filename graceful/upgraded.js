@@ -1,5 +1,6 @@
 'use strict'
 
+const { finished } = require('node:stream')
 const { Frames } = require('./frames.js')
 
 const CLOSE_SERVICE_RESTART = [0x88, 0x02, 0x03, 0xf4]
@@ -78,7 +79,7 @@ class Upgraded {
     this.#write(last, () => {
       // Input that is unread when a socket closes resets it, and the client may then lose what it has not read.
       socket.resume()
-      setTimeout(() => socket.end(), last.length > 0 ? REPLY_MS : 0).unref()
+      setTimeout(() => hangUp(socket), last.length > 0 ? REPLY_MS : 0).unref()
     })
   }
 }
@@ -104,6 +105,18 @@ function discardAfter(socket, last) {
     passed = index >= 0
     writeMany.call(socket, passed ? entries.slice(0, index + 1) : entries, done)
   }
+}
+
+/**
+ * Ends our side, also below the socket's buffer. After `end()` writes no longer queue up, so an app that sends until
+ * they do would never stop.
+ * @param {Duplex} socket
+ */
+function hangUp(socket) {
+  if (!socket.writable) return
+  const { _final: shutDown } = socket
+  socket._final = (done) => done()
+  shutDown?.call(socket, () => finished(socket, { writable: false }, () => socket.destroy()))
 }
 
 module.exports = { Upgraded }

@@ -6,6 +6,7 @@
 //   /?ms=300         an ordinary request
 //   ws /             silent
 //   ws /large        1 MB messages as fast as they are read, from `ws`
+//   ws /burst        silent, then like /large from 2 s into the stop
 //   ws /chopped      the same frames in pieces that ignore their boundaries, as from a proxy
 //   ws /late         a handshake that is answered only during the stop
 
@@ -36,7 +37,11 @@ function answer(request, response) {
 function upgrade(request, socket, head) {
   if (request.headers.upgrade === 'echo') return socket.write('HTTP/1.1 101 Switching Protocols\r\n\r\n')
   if (request.url === '/chopped') return sendChopped(request, socket)
-  const accept = () => webSockets.handleUpgrade(request, socket, head, (client) => request.url === '/large' && sendLarge(client))
+  const accept = () =>
+    webSockets.handleUpgrade(request, socket, head, (client) => {
+      if (request.url === '/large') sendLarge(client)
+      if (request.url === '/burst') process.on('pm2-lifecycle:stopping', () => setTimeout(sendLarge, 2000, client))
+    })
   if (request.url !== '/late') return accept()
   record('upgrade')
   process.on('pm2-lifecycle:stopping', () => setTimeout(accept, 700))
