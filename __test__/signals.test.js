@@ -44,6 +44,7 @@ describe('signals', { concurrency: 4 }, () => {
     await host.waitForApp('mail', 'to follow the other signal', ({ signal }) => signal.reading === 11)
     numbers.replies.plain = 0
     await host.waitForWorkers('mail', 1)
+    await host.waitFor('PM2 to drop the dead worker', async () => (await host.list()).filter(({ name }) => name === 'mail').length === 1)
     await host.assertUntouched('mail')
   })
 
